@@ -1,0 +1,1 @@
+"""The Muster library: documents, scheduler, submitters, client and CLI. It never imports Django."""

@@ -1,0 +1,1 @@
+"""The documents that people write, and the replies that they get."""

@@ -1,0 +1,82 @@
+"""The clusters document. Each submitter extends `ClusterSpec` with its own keys."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Annotated, Any, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from muster.specs.document import Document
+from muster.specs.fields import Line, Name, PositiveCount, ResourceMap, Text, Timeout
+from muster.specs.quantities import GPU, WHOLE, is_device
+
+MAX_DECLARED_NODES = 100_000
+MAX_DECLARED_DEVICES = 4096
+
+
+class ClusterSpec(Document):
+    not_yet = {
+        "node_timeout": "Requeuing the gangs of a silent node",
+        "grows": "Autoscaling",
+        "run_as": "Running tasks as their owner",
+    }
+
+    name: Name
+    submitter: Line
+    start_timeout: Timeout = 600
+    per_gpu: ResourceMap = {}
+
+    @field_validator("per_gpu")
+    @classmethod
+    def _only_cpu_and_memory(cls, per_gpu: dict[str, int]) -> dict[str, int]:
+        if any(map(is_device, per_gpu)):
+            raise ValueError("Only cpu and memory can be set per GPU.")
+        return per_gpu
+
+
+class NodeSpec(Document):
+    name: Name
+    count: PositiveCount | None = None
+    resources: ResourceMap
+    gpu_model: Line | None = None
+    labels: dict[Line, Text] = {}
+
+    def names(self) -> list[str]:
+        return [f"{self.name}-{number}" for number in range(self.count)] if self.count else [self.name]
+
+    def device_counts(self) -> Iterator[tuple[str, int]]:
+        return ((kind, amount // WHOLE) for kind, amount in self.resources.items() if is_device(kind))
+
+    @model_validator(mode="after")
+    def _devices_make_sense(self) -> Self:
+        if self.gpu_model and not self.resources.get(GPU):
+            raise ValueError("This node has a gpu_model but no GPUs. Add gpu to its resources.")
+        if any(count > MAX_DECLARED_DEVICES for _, count in self.device_counts()):
+            raise ValueError(f"Declare at most {MAX_DECLARED_DEVICES:,} devices of a kind on one node.")
+        return self
+
+
+class DeclaredClusterSpec(ClusterSpec):
+    """A cluster whose nodes can be written down in the file."""
+
+    trust_users: bool = False
+    nodes: Annotated[list[NodeSpec], Field(min_length=1)] | None = None
+
+    @field_validator("nodes")
+    @classmethod
+    def _names_are_unique(cls, nodes: list[NodeSpec]) -> list[NodeSpec]:
+        if sum(node.count or 1 for node in nodes) > MAX_DECLARED_NODES:
+            raise ValueError(f"Declare at most {MAX_DECLARED_NODES:,} nodes.")
+        [(name, uses)] = Counter(name for node in nodes for name in node.names()).most_common(1)
+        if uses > 1:
+            raise ValueError(f"There are two nodes named {name}. Rename one.")
+        return nodes
+
+
+class ClustersDocument(Document):
+    """The entries stay raw here, because only its submitter knows a cluster's keys."""
+
+    clusters: Annotated[list[dict[str, Any]], Field(min_length=1)]
+
+
+THIS_MACHINE = {"clusters": [{"name": "local", "submitter": "local"}]}

@@ -1,0 +1,92 @@
+"""The base of every document: unknown keys are refused, and errors name the field and the fix."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidatorFunctionWrapHandler, model_validator
+from pydantic_core import ErrorDetails
+
+from muster.specs.errors import Malformed, Problem, join_field, suggest
+
+_PLAIN_MESSAGES = {
+    "missing": "This is required.",
+    "dict_type": "Write this as keys and values, such as {key: value}.",
+    "model_type": "Write this as keys and values, such as {key: value}.",
+    "list_type": "Write this as a list, such as [a, b].",
+    "too_short": "Give at least one.",
+    "int_parsing": "Write a whole number.",
+    "int_type": "Write a whole number.",
+    "int_from_float": "Write a whole number.",
+    "bool_parsing": "Write true or false.",
+    "bool_type": "Write true or false.",
+    "recursion_loop": "This is nested too deeply.",
+}
+
+
+class InvalidParts(ValueError):
+    """Lets a validator report problems at fields below the one it was given."""
+
+    def __init__(self, *problems: Problem) -> None:
+        self.problems = problems
+
+
+class Document(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    not_yet: ClassVar[Mapping[str, str]] = {}
+    """Keys of features that this version lacks, each with what the feature is."""
+
+    @classmethod
+    def parse(cls, data: Any) -> Self:
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            raise Malformed(*_problems(error)) from None
+
+    def as_data(self) -> dict[str, Any]:
+        """Plain data that parses back to an equal document."""
+        return self.model_dump(mode="json", exclude_none=True)
+
+    @classmethod
+    def explain_unknown_key(cls, key: str) -> str:
+        if key in cls.not_yet:
+            return f"{cls.not_yet[key]} is not supported yet. Remove this key."
+        return f"Unknown key. {suggest(key, cls.model_fields)}"
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _check_keys(cls, data: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        if not isinstance(data, dict):
+            return validate(data)
+        unknown = [str(key) for key in data if key not in cls.model_fields]
+        problems = [Problem(printable(key[:100]), cls.explain_unknown_key(key)) for key in unknown[:20]]
+        # A key left empty means the same as one left out.
+        known = {key: value for key, value in data.items() if key in cls.model_fields and value is not None}
+        try:
+            document = validate(known)
+        except ValidationError as error:
+            problems += _problems(error)
+        if problems:
+            raise InvalidParts(*problems)
+        return document
+
+
+def printable(text: str) -> str:
+    return "".join(character if character.isprintable() else "?" for character in text)
+
+
+def _problems(error: ValidationError) -> Iterator[Problem]:
+    for detail in error.errors(include_url=False):
+        steps = (s if isinstance(s, int) else printable(s[:100]) for s in detail["loc"] if s != "[key]")
+        field = join_field(*steps)
+        cause = detail.get("ctx", {}).get("error")
+        if isinstance(cause, InvalidParts):
+            yield from (Problem(join_field(field, part.field), part.message) for part in cause.problems)
+        else:
+            yield Problem(field, str(cause) if cause else _plain_message(detail))
+
+
+def _plain_message(detail: ErrorDetails) -> str:
+    return (
+        _PLAIN_MESSAGES.get(detail["type"]) or detail["msg"].replace("Input should be", "This must be") + "."
+    )

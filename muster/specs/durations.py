@@ -1,0 +1,35 @@
+"""Durations: seconds, or units such as 90s, 30m, 1h30m and 2d."""
+
+import re
+
+from muster.specs.errors import quoted
+
+_SECONDS_IN = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_NUMBER = r"(\d{1,12}(?:\.\d{1,20})?)"
+_WITH_UNITS = re.compile("".join(rf"(?:{_NUMBER}\s*{unit}\s*)?" for unit in _SECONDS_IN), re.ASCII)
+LONGEST = 3650 * 86400
+
+
+def parse_duration(value: object) -> int | float:
+    text = str(value).strip().lower() if isinstance(value, str | int | float) else ""
+    sign, text = (-1, text[1:]) if text.startswith("-") else (1, text)
+    match = _WITH_UNITS.fullmatch(text + "s" if re.fullmatch(_NUMBER, text) else text)
+    if not text or not match:
+        raise ValueError(f"{quoted(value)} is not a duration. Write seconds, or 90s, 30m, 1h30m or 2d.")
+    parts = zip(match.groups(), _SECONDS_IN.values(), strict=True)
+    seconds = round(sum(float(count) * size for count, size in parts if count), 3)
+    if seconds > LONGEST:
+        raise ValueError(f"{quoted(value)} is too long. The most is {format_duration(LONGEST)}.")
+    return sign * (int(seconds) if seconds == int(seconds) else seconds)
+
+
+def format_duration(seconds: float) -> str:
+    """The two largest units: '1h 30m'."""
+    if seconds < 60:
+        return f"{round(seconds, 1):g}s"
+    left, parts = int(seconds), []
+    for unit, size in _SECONDS_IN.items():
+        count, left = divmod(left, size)
+        if count or parts:
+            parts.append(f"{count}{unit}" if count else "")
+    return " ".join(parts[:2]).strip()

@@ -1,0 +1,117 @@
+"""Field types that several documents share."""
+
+import re
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator, WithJsonSchema
+
+from muster.specs.document import InvalidParts, printable
+from muster.specs.durations import parse_duration
+from muster.specs.errors import Problem, quoted
+from muster.specs.quantities import as_numbers, parse_amount, parse_resource_name
+
+MAX_RESOURCE_KINDS = 32
+
+
+def _text(value: object) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if value is None:
+        raise ValueError('This has no value. Write "" for empty text, or put quotes around ~ or null.')
+    if not isinstance(value, str | int | float):
+        raise ValueError("This must be text. Put quotes around it if it contains ': ', '[' or '{'.")
+    text = str(value)
+    if re.search("[\0\ud800-\udfff]", text):
+        raise ValueError("This contains a NUL or a broken Unicode character. Remove it.")
+    return text
+
+
+def _one_line(text: str) -> str:
+    if not (line := text.strip()):
+        raise ValueError("This must not be empty.")
+    if re.search("[\0-\x1f\x7f-\x9f\u2028\u2029]", line):
+        raise ValueError("This must be one line, without tabs or control characters.")
+    return line
+
+
+def _not_a_switch(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("Write a whole number, not true or false.")
+    return value
+
+
+def matching(pattern: str, rule: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"{quoted(text)} is not allowed here. {rule}")
+        return text
+
+    return AfterValidator(check)
+
+
+def at_most_characters(most: int) -> AfterValidator:
+    return matching(f"(?s).{{0,{most}}}", f"Use at most {most} characters.")
+
+
+def _resources(value: object) -> dict[str, int]:
+    if not isinstance(value, dict):
+        raise ValueError("Write resources as keys and values, such as {cpu: 4, memory: 16Gi, gpu: 1}.")
+    if len(value) > MAX_RESOURCE_KINDS:
+        raise ValueError(f"Name at most {MAX_RESOURCE_KINDS} resources.")
+    resources, problems = {}, []
+    for typed, amount in value.items():
+        try:
+            name = parse_resource_name(str(typed))
+            if name in resources:
+                raise ValueError(f"'{name}' is given twice. Keep one.")
+            resources[name] = parse_amount(name, amount)
+        except ValueError as error:
+            problems.append(Problem(printable(str(typed)[:100]), str(error)))
+    if problems:
+        raise InvalidParts(*problems)
+    return resources
+
+
+def _duration(check: Callable[[float], bool], rule: str) -> PlainValidator:
+    def validate(value: object) -> float:
+        if not check(seconds := parse_duration(value)):
+            raise ValueError(rule)
+        return seconds
+
+    return PlainValidator(validate)
+
+
+def one_or_many(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+_NUMBER_OR_TEXT: dict[str, Any] = {"type": ["number", "string"]}
+_DURATION_SCHEMA = WithJsonSchema(_NUMBER_OR_TEXT | {"examples": ["1h30m"]})
+
+Text = Annotated[str, BeforeValidator(_text)]
+Line = Annotated[Text, AfterValidator(_one_line)]
+Name = Annotated[
+    Text,
+    matching(
+        r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}",
+        "Use up to 63 letters, digits, '.', '-' and '_', starting with a letter or digit.",
+    ),
+]
+Count = Annotated[int, Field(ge=0, le=10**9), BeforeValidator(_not_a_switch)]
+PositiveCount = Annotated[int, Field(ge=1, le=10**9), BeforeValidator(_not_a_switch)]
+Integer = Annotated[int, Field(ge=-(10**9), le=10**9), BeforeValidator(_not_a_switch)]
+Duration = Annotated[float, _duration(lambda s: s >= 0, "This must not be negative."), _DURATION_SCHEMA]
+Timeout = Annotated[float, _duration(lambda s: s > 0, "This must be longer than 0s."), _DURATION_SCHEMA]
+TimeLimit = Annotated[
+    float | None, PlainValidator(lambda value: max(parse_duration(value), 0) or None), _DURATION_SCHEMA
+]
+ResourceMap = Annotated[
+    dict[str, int],
+    PlainValidator(_resources),
+    PlainSerializer(as_numbers),
+    WithJsonSchema(
+        {"type": "object", "additionalProperties": _NUMBER_OR_TEXT, "examples": [{"cpu": 1, "memory": "1Gi"}]}
+    ),
+]
+Environment = dict[Annotated[Text, matching(r"[^=\s]+", "A variable's name has no '=' or spaces.")], Text]

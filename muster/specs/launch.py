@@ -1,0 +1,60 @@
+"""An attempt, ready to start: what frameworks produce and submitters consume."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from muster.specs.job import task_name
+from muster.specs.quantities import Resources
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"{self.host}:{self.port}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Member:
+    """One task of a gang, and the place that the scheduler gave it."""
+
+    role: str
+    index: int
+    node: str
+    size: Resources = field(default_factory=dict)
+    devices: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    run: int = 0
+    """How many times the task has been restarted in place."""
+
+    @property
+    def name(self) -> str:
+        return task_name(self.role, self.index)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gang:
+    key: str
+    """Names this attempt to the back end. It is stored before anything starts, and never reused."""
+    job_id: int
+    attempt: int
+    members: Sequence[Member]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskLaunch:
+    member: Member
+    argv: Sequence[str]
+    env: Mapping[str, str] = field(default_factory=dict)
+    default_env: Mapping[str, str] = field(default_factory=dict)
+    """Applies only where nothing else sets the variable, the cluster included."""
+    image: str | None = None
+    workdir: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    gang: Gang
+    tasks: Sequence[TaskLaunch]
+    grace: float = 30

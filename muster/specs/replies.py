@@ -1,0 +1,199 @@
+"""What the API answers. The server builds these, pages show them, and the client parses them.
+
+Amounts are cores, bytes and devices. States and kinds are plain strings and unknown keys are
+ignored, so that a client keeps working against a later server.
+"""
+
+from datetime import datetime
+from typing import Any, Generic, TypeVar
+
+from pydantic import BaseModel, ConfigDict
+
+Amounts = dict[str, int | float]
+Item = TypeVar("Item")
+
+
+class Reply(BaseModel):
+    model_config = ConfigDict(frozen=True, json_schema_serialization_defaults_required=True)
+
+
+class Page(Reply, Generic[Item]):
+    count: int
+    next: str | None
+    previous: str | None
+    results: list[Item]
+
+
+class FieldError(Reply):
+    field: str
+    message: str
+
+
+class Error(Reply):
+    detail: str
+    errors: list[FieldError]
+
+
+class Blocker(Reply):
+    kind: str
+    message: str
+    queue: str | None = None
+    resource: str | None = None
+    short: int | float | None = None
+
+
+class Waiting(Reply):
+    summary: str
+    blockers: list[Blocker]
+    estimated_start: datetime | None = None
+    suggestion: str | None = None
+
+
+class Task(Reply):
+    name: str
+    role: str
+    index: int
+    state: str
+    node: str
+    devices: dict[str, list[str]]
+    exit_code: int | None
+    restarts: int
+
+
+class Attempt(Reply):
+    number: int
+    started_at: datetime | None
+    finished_at: datetime | None
+    outcome: str | None
+    reason: str
+
+
+class JobSummary(Reply):
+    id: int
+    name: str
+    owner: str
+    queue: str
+    cluster: str
+    state: str
+    reason: str
+    priority: int
+    task_count: int
+    resources: Amounts
+    waiting: Waiting | None
+    exit_code: int | None
+    submitted_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+
+    @property
+    def finished(self) -> bool:
+        return self.finished_at is not None
+
+
+class Job(JobSummary):
+    spec: dict[str, Any] | None
+    notes: list[str]
+    tasks: list[Task]
+    attempts: list[Attempt]
+
+
+class Event(Reply):
+    id: int
+    at: datetime
+    kind: str
+    actor: str | None
+    from_state: str | None
+    to_state: str
+    message: str
+
+
+class Log(Reply):
+    text: str
+    cursor: str
+    done: bool
+    task: str
+    attempt: int | None
+
+
+class Queue(Reply):
+    path: str
+    name: str
+    leaf: bool
+    max: Amounts
+    user_max: Amounts
+    max_jobs: int | None
+    submitters: list[str] | None
+    admins: list[str]
+    cluster: str | None
+    used: Amounts
+    running_jobs: int
+    waiting_jobs: int
+
+
+class QueueChange(Reply):
+    revision: int
+    at: datetime
+    actor: str | None
+    path: str
+    action: str
+    before: dict[str, Any] | None
+    after: dict[str, Any] | None
+
+
+class Device(Reply):
+    kind: str
+    address: str
+    model: str
+    declared: bool
+    state: str
+    job: int | None
+    user: str | None
+
+
+class Node(Reply):
+    name: str
+    cluster: str
+    state: str
+    note: str
+    labels: dict[str, str]
+    capacity: Amounts
+    used: Amounts
+    devices: list[Device]
+
+
+class Cluster(Reply):
+    name: str
+    submitter: str
+    state: str
+    machine: str | None
+
+
+class User(Reply):
+    username: str
+    groups: list[str]
+    is_admin: bool
+    is_active: bool
+
+
+class Token(Reply):
+    id: str
+    created_at: datetime
+
+
+class NewToken(Token):
+    token: str
+
+
+class SignInLink(Reply):
+    url: str
+
+
+class Check(Reply):
+    name: str
+    ok: bool
+    detail: str
+
+
+class Health(Reply):
+    status: str
+    checks: list[Check] | None = None

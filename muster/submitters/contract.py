@@ -1,0 +1,179 @@
+"""The tests that every submitter passes. It needs pytest.
+
+    class TestMine(SubmitterContract):
+        @pytest.fixture
+        def connect(self, tmp_path):
+            return lambda: MySubmitter(settings, context)
+
+Each call of `connect` gives a new instance on the same back end, as a restart of Muster does.
+The back end needs one node and a POSIX shell.
+"""
+
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+
+from muster.specs.frameworks import render
+from muster.specs.job import JobSpec
+from muster.specs.launch import Gang, Launch, Member
+from muster.submitters.protocol import Cause, Observation, Submitter
+
+Connect = Callable[[], Submitter]
+
+
+class Harness:
+    """Drives a submitter as Muster does, and removes whatever a test started."""
+
+    def __init__(self, connect: Connect, patience: float) -> None:
+        self._connect, self._patience = connect, patience
+        self._keys: list[str] = []
+        self.submitter = connect()
+
+    def launch(self, command: str | list[str], replicas: int = 1, **job: object) -> Launch:
+        spec = JobSpec.parse(
+            {"name": "contract", "command": command, "roles": {"w": {"replicas": replicas}}} | job
+        )
+        node = self.submitter.nodes()[0].name
+        members = [Member(role="w", index=index, node=node) for index in range(replicas)]
+        gang = Gang(key=uuid.uuid4().hex, job_id=len(self._keys) + 1, attempt=1, members=members)
+        self._keys.append(gang.key)
+        return render(spec, gang, self.submitter.addresses(gang))
+
+    def start(self, command: str | list[str], replicas: int = 1, **job: object) -> Launch:
+        self.submitter.start(launch := self.launch(command, replicas, **job), {})
+        return launch
+
+    def restart_muster(self) -> None:
+        self.submitter.close()
+        self.submitter = self._connect()
+
+    def until(self, key: str, condition: Callable[[Observation], bool]) -> Observation:
+        deadline = time.monotonic() + self._patience
+        while not condition(tasks := self.submitter.observe().get(key, {})):
+            assert time.monotonic() < deadline, f"Gave up waiting. Last seen: {tasks}"
+            self.submitter.wait(0.1)
+        return tasks
+
+    def until_started(self, key: str) -> Observation:
+        return self.until(key, lambda tasks: all(task.started_at for task in tasks.values()))
+
+    def until_gone(self, key: str) -> Observation:
+        return self.until(key, lambda tasks: all(task.gone for task in tasks.values()))
+
+    def log(self, key: str, task: str = "w-0", size: int = 65536) -> str:
+        data, cursor = b"", None
+        while (page := self.submitter.logs(key, task, cursor, size)).data:
+            assert len(page.data) <= size
+            data, cursor = data + page.data, page.cursor
+        return data.decode()
+
+    def close(self) -> None:
+        for key in self._keys:
+            self.submitter.stop(key, 0)
+            self.until_gone(key)
+            self.submitter.forget(key)
+        self.submitter.close()
+
+
+class SubmitterContract:
+    patience = 60.0
+
+    @pytest.fixture
+    def harness(self, connect: Connect) -> Iterator[Harness]:
+        yield (harness := Harness(connect, self.patience))
+        harness.close()
+
+    def test_nodes_and_devices_have_unique_names(self, harness: Harness) -> None:
+        nodes = harness.submitter.nodes()
+        assert len({node.name for node in nodes}) == len(nodes) > 0
+        for node in nodes:
+            assert set(node.capacity) == {"cpu", "memory"}
+            assert len({(device.kind, device.address) for device in node.devices}) == len(node.devices)
+
+    def test_every_task_is_listed_as_soon_as_start_returns(self, harness: Harness) -> None:
+        key = harness.start("sleep 600", replicas=3).gang.key
+        assert set(harness.submitter.observe()[key]) == {"w-0", "w-1", "w-2"}
+        assert not any(task.exit or task.gone for task in harness.until_started(key).values())
+
+    @pytest.mark.parametrize("code", [0, 3])
+    def test_the_exit_code_is_true(self, harness: Harness, code: int) -> None:
+        task = harness.until_gone(harness.start(f"exit {code}").gang.key)["w-0"]
+        assert task.exit is not None
+        assert task.started_at is not None
+        assert (task.exit.cause, task.exit.code) == (Cause.EXITED, code)
+        assert task.started_at <= task.exit.at
+
+    def test_a_failure_comes_with_its_last_output(self, harness: Harness) -> None:
+        task = harness.until_gone(harness.start("echo no such shard; exit 1").gang.key)["w-0"]
+        assert task.exit is not None
+        assert "no such shard" in task.exit.last_output
+
+    def test_repeated_and_simultaneous_starts_run_once(self, harness: Harness) -> None:
+        launch = harness.launch("echo ran")
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(lambda _: harness.submitter.start(launch, {}), range(4)))
+        first = harness.until_gone(launch.gang.key)
+        harness.submitter.start(launch, {})
+        assert harness.until_gone(launch.gang.key) == first
+        assert harness.log(launch.gang.key) == "ran\n"
+
+    def test_stop_ends_every_task_and_is_safe_to_repeat(self, harness: Harness) -> None:
+        key = harness.start("sleep 600", replicas=2).gang.key
+        harness.until_started(key)
+        harness.submitter.stop(key, 5)
+        harness.submitter.stop(key, 5)
+        tasks = harness.until_gone(key)
+        assert [task.exit and task.exit.cause for task in tasks.values()] == [Cause.STOPPED] * 2
+
+    @pytest.mark.parametrize("ending", ["stop", "forget"])
+    def test_a_late_start_runs_nothing(self, harness: Harness, ending: str) -> None:
+        launch = harness.launch("echo ran")
+        key = launch.gang.key
+        harness.submitter.stop(key, 0) if ending == "stop" else harness.submitter.forget(key)
+        harness.restart_muster()
+        harness.submitter.start(launch, {})
+        assert not any(task.started_at for task in harness.until_gone(key).values())
+        assert harness.log(key) == ""
+
+    def test_a_new_instance_adopts_running_and_ended_tasks(self, harness: Harness) -> None:
+        running, ending = harness.start("sleep 600").gang.key, harness.start("sleep 1; exit 7").gang.key
+        before = harness.until_started(running)
+        harness.restart_muster()
+        end = harness.until_gone(ending)["w-0"].exit
+        assert end is not None
+        assert end.code == 7
+        assert harness.submitter.observe()[running] == before
+
+    def test_restart_runs_one_task_again_and_continues_its_log(self, harness: Harness) -> None:
+        launch = harness.start("echo ran; exit 1", replicas=2)
+        key = launch.gang.key
+        before = harness.until_gone(key)
+        again = replace(launch, tasks=[replace(t, member=replace(t.member, run=1)) for t in launch.tasks])
+        harness.submitter.restart(again, "w-0", {})
+        harness.submitter.restart(again, "w-0", {})
+        after = harness.until(key, lambda tasks: tasks["w-0"].run == 1 and tasks["w-0"].gone)
+        assert after["w-1"] == before["w-1"]
+        assert harness.log(key).count("ran\n") == 2
+
+    def test_logs_come_in_bounded_pages_and_stay_apart(self, harness: Harness) -> None:
+        key = harness.start("echo first line; echo second line", replicas=2).gang.key
+        harness.until_gone(key)
+        assert harness.log(key, "w-0", size=7) == harness.log(key, "w-1") == "first line\nsecond line\n"
+
+    def test_addresses_are_stable_and_never_shared(self, harness: Harness) -> None:
+        gangs = [harness.launch("sleep 600", replicas=3).gang for _ in range(3)]
+        before = [harness.submitter.addresses(gang) for gang in gangs]
+        harness.restart_muster()
+        assert [harness.submitter.addresses(gang) for gang in gangs] == before
+        assert len({address for addresses in before for address in addresses.values()}) == 9
+
+    def test_a_forgotten_attempt_is_no_longer_listed(self, harness: Harness) -> None:
+        key = harness.start("exit 0").gang.key
+        harness.until_gone(key)
+        harness.submitter.forget(key)
+        harness.submitter.forget(key)
+        assert key not in harness.submitter.observe()

@@ -1,0 +1,1 @@
+"""Runs each task as a process on this machine."""

@@ -1,0 +1,90 @@
+"""Forks supervisors from one small, warm process: a fresh Python would cost 25 ms or more per task."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import asdict
+
+from muster.submitters.local.pipes import readable
+from muster.submitters.local.supervisor import Order, Supervisor
+from muster.submitters.protocol import Unreachable
+
+_REPLY_TIMEOUT = 30
+
+
+class ForkServer:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def supervise(self, orders: Iterable[Order]) -> None:
+        """Return once each order's supervisor has made, or lost, its claim."""
+        with self._lock:
+            process = self._running()
+            assert process.stdin is not None
+            assert process.stdout is not None
+            for order in orders:
+                with suppress(BrokenPipeError):
+                    process.stdin.write(json.dumps(asdict(order)).encode() + b"\n")
+                    process.stdin.flush()
+                if not readable(process.stdout.fileno(), _REPLY_TIMEOUT) or not process.stdout.read(1):
+                    self._end()
+                    raise Unreachable("the process that starts local tasks did not answer")
+
+    def close(self) -> None:
+        with self._lock:
+            self._end()
+
+    def _running(self) -> subprocess.Popen[bytes]:
+        if self._process is None or self._process.poll() is not None:
+            self._end()
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-X", "utf8", "-m", __name__],
+                env={"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                cwd="/",
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                start_new_session=True,
+            )
+        return self._process
+
+    def _end(self) -> None:
+        if self._process:
+            with suppress(BrokenPipeError), self._process:
+                self._process.kill()
+            self._process = None
+
+
+def _become_supervisor(order: Order, claim_settled: int) -> None:
+    os.setsid()
+    # The second fork takes the supervisor out of the server's process tree.
+    if os.fork() == 0:
+        nowhere = os.open(os.devnull, os.O_RDWR)
+        for standard in (0, 1, 2):
+            os.dup2(nowhere, standard)
+        Supervisor(order).run(on_claim_settled=lambda: os.close(claim_settled))
+
+
+def _serve() -> None:
+    for line in sys.stdin.buffer:
+        reader, writer = os.pipe()
+        if (child := os.fork()) == 0:
+            try:
+                os.close(reader)
+                _become_supervisor(Order(**json.loads(line)), writer)
+            finally:
+                os._exit(0)
+        os.close(writer)
+        os.waitpid(child, 0)
+        os.read(reader, 1)
+        os.close(reader)
+        os.write(1, b".")
+
+
+if __name__ == "__main__":
+    with suppress(BrokenPipeError):
+        _serve()

@@ -1,0 +1,31 @@
+"""The nodes of a local cluster: this machine as it is, or as an admin declared it."""
+
+import os
+import socket
+from collections.abc import Sequence
+from dataclasses import replace
+
+import psutil
+
+from muster.specs.clusters import NodeSpec
+from muster.specs.quantities import CPU, GPU, MEMORY, WHOLE
+from muster.submitters.declared import declared_nodes
+from muster.submitters.local.gpus import GpuSurvey
+from muster.submitters.protocol import DeviceReport, NodeReport
+
+
+def local_nodes(declared: Sequence[NodeSpec] | None, gpus: GpuSurvey) -> list[NodeReport]:
+    capacity = {CPU: len(os.sched_getaffinity(0)) * WHOLE, MEMORY: psutil.virtual_memory().total}
+    note = " ".join(gpus.faults)
+    if not declared:
+        devices = list(gpus.by_index.values())
+        return [NodeReport(name=socket.gethostname(), capacity=capacity, devices=devices, note=note)]
+
+    def with_outside_user(device: DeviceReport) -> DeviceReport:
+        real = gpus.by_index.get(int(device.address)) if device.kind == GPU else None
+        return replace(device, external_user=real.external_user) if real else device
+
+    return [
+        replace(node, devices=[with_outside_user(device) for device in node.devices])
+        for node in declared_nodes(declared, default=capacity, one_machine=True)
+    ]

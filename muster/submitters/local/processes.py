@@ -1,0 +1,72 @@
+"""Knowing a process for certain, and finding what a dead supervisor left behind."""
+
+import os
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from signal import SIGKILL
+from typing import Self
+
+import psutil
+
+from muster.specs.machine import boot_id
+
+MARKER = "MUSTER_TASK_KEY"
+_KILL_ROUNDS = 20
+_KILL_PAUSE = 0.05
+
+
+@dataclass(frozen=True)
+class Identity:
+    """A PID is reused, but never with the same start time in the same boot."""
+
+    boot: str
+    pid: int
+    start_ticks: int
+
+    @classmethod
+    def of(cls, pid: int) -> Self | None:
+        # psutil's start time moves when the clock is set; the kernel's count of ticks does not.
+        try:
+            fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        except (FileNotFoundError, ProcessLookupError):
+            return None
+        return None if fields[0] in (b"Z", b"X") else cls(boot_id(), pid, int(fields[19]))
+
+    def is_alive(self) -> bool:
+        return self.of(self.pid) == self
+
+    def send(self, signal: int) -> None:
+        if self.is_alive():
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, signal)
+
+
+def signal_all(processes: Iterable[psutil.Process], signal: int) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.send_signal(signal)
+
+
+def kill_strays(marker: str, leader: Identity | None) -> bool:
+    """Kill what is left of a task whose supervisor died. True once nothing is."""
+    for _ in range(_KILL_ROUNDS):
+        if not (found := _strays(marker, leader)):
+            return True
+        signal_all(found, SIGKILL)
+        time.sleep(_KILL_PAUSE)
+    return False
+
+
+def _strays(marker: str, leader: Identity | None) -> set[psutil.Process]:
+    """Whatever carries the task's marker or is in its session, and their children."""
+    same_session = leader and leader.boot == boot_id() and Identity.of(leader.pid) in (leader, None)
+    session = leader.pid if leader and same_session else None
+    found = set()
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, ProcessLookupError):
+            if os.getsid(process.pid) == session or process.environ().get(MARKER) == marker:
+                found |= {process, *process.children(recursive=True)}
+    return {process for process in found if Identity.of(process.pid)}

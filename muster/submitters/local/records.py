@@ -1,0 +1,70 @@
+"""The file that a supervisor keeps about one run of one task. Creating it claims the run."""
+
+import time
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from muster.submitters.local import files
+from muster.submitters.local.processes import Identity
+from muster.submitters.protocol import Cause, Exit
+
+_SUFFIX = ".json"
+
+
+@dataclass(frozen=True)
+class Record:
+    supervisor: Identity | None = None
+    leader: Identity | None = None
+    started_at: float | None = None
+    exit: Exit | None = None
+    gone: bool = False
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        data = files.read(path) or {}
+        supervisor, leader, end = (data.get(key) for key in ("supervisor", "leader", "exit"))
+        return cls(
+            supervisor=Identity(**supervisor) if supervisor else None,
+            leader=Identity(**leader) if leader else None,
+            started_at=data.get("started_at"),
+            exit=Exit(**end | {"cause": Cause(end["cause"])}) if end else None,
+            gone=data.get("gone", False),
+        )
+
+    def claim(self, path: Path) -> bool:
+        return files.create_once(path, asdict(self))
+
+    def save(self, path: Path) -> None:
+        files.replace(path, asdict(self), durable=self.exit is not None)
+
+    def as_lost(self) -> Self:
+        if self.exit and self.exit.code == 0:
+            return self
+        message = "its supervisor died, or the machine restarted"
+        return replace(self, exit=Exit(cause=Cause.LOST, at=time.time(), message=message))
+
+
+def record_path(task_folder: Path, run: int) -> Path:
+    return task_folder / f"{run}{_SUFFIX}"
+
+
+@dataclass(frozen=True)
+class LatestRun:
+    number: int
+    record: Record
+    abandoned: bool
+    """Its supervisor died before the task was gone."""
+
+
+def latest_run(task_folder: Path) -> LatestRun | None:
+    runs = [int(name.removesuffix(_SUFFIX)) for name in files.names_in(task_folder) if name.endswith(_SUFFIX)]
+    if not runs:
+        return None
+    path = record_path(task_folder, number := max(runs))
+    record = Record.read(path)
+    if record.gone or (record.supervisor and record.supervisor.is_alive()):
+        return LatestRun(number, record, abandoned=False)
+    # The supervisor may have written its last word, and left, since the first read.
+    record = Record.read(path)
+    return LatestRun(number, record if record.gone else record.as_lost(), abandoned=not record.gone)

@@ -1,0 +1,168 @@
+"""What Muster asks of a back end. A submitter holds no policy, and remembers nothing only in memory.
+
+Methods may be called from several threads and processes at once. Any exception but `Refused`
+is taken to mean that the back end is out of reach for now, and the call is repeated later.
+"""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import ClassVar
+
+from muster.specs.clusters import ClusterSpec
+from muster.specs.job import JobSpec
+from muster.specs.launch import Address, Gang, Launch
+from muster.specs.quantities import Resources
+
+
+class Unreachable(Exception):
+    """The back end did not answer. That says nothing about its tasks."""
+
+
+class Refused(Exception):
+    """The back end will never start this attempt. The job fails with these words."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    state_dir: Path
+    """For this submitter's own files, shared by all clusters that use it. It may not exist yet."""
+    work_dir: Path
+    """Where tasks that run on the server's machine get their fresh folders."""
+    log_size: int
+    """The most output worth keeping for one task."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceReport:
+    kind: str
+    address: str
+    model: str = ""
+    declared: bool = False
+    external_user: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeReport:
+    name: str
+    capacity: Resources
+    """CPU and memory. Devices are counted from `devices`."""
+    devices: Sequence[DeviceReport] = ()
+    labels: Mapping[str, str] = field(default_factory=dict)
+    up: bool = True
+    note: str = ""
+    """A fault that an admin should know of."""
+
+
+class Cause(StrEnum):
+    EXITED = "exited"
+    STOPPED = "stopped"
+    REFUSED = "refused"
+    """It cannot start, and another try would not help."""
+    LOST = "lost"
+    """It ended, or can no longer be watched, through no fault of its own."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exit:
+    cause: Cause
+    at: float
+    code: int | None = None
+    """As a shell gives it: 128 + N after signal N."""
+    signal: int | None = None
+    message: str = ""
+    """The back end's own words, for REFUSED and LOST."""
+    last_output: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskReport:
+    """The latest run of one task. Times are seconds since the epoch."""
+
+    run: int = 0
+    started_at: float | None = None
+    exit: Exit | None = None
+    gone: bool = False
+    """Nothing of it is left, so its resources are free. Only a task with an exit can be gone."""
+    log_end: str | None = field(default=None, compare=False)
+    """The cursor at the end of its log, if that is cheap to know. It saves calls to `logs`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogPage:
+    data: bytes
+    cursor: str
+    skipped: int = 0
+    """How many bytes were lost just before `data`."""
+
+
+Observation = Mapping[str, TaskReport]
+"""One attempt's tasks, by name. A task that has not reached the back end is left out."""
+
+
+class Submitter(ABC):
+    settings_model: ClassVar[type[ClusterSpec]] = ClusterSpec
+    simulated: ClassVar[bool] = False
+
+    def __init__(self, settings: ClusterSpec, context: Context) -> None:
+        self.settings = settings
+        self.context = context
+
+    def check(self, spec: JobSpec) -> list[str]:
+        """Notes on what the back end will ignore. Raises `CannotRun` for what it cannot do."""
+        return []
+
+    def admins_only(self) -> str | None:
+        """Why only site admins may submit here, or None if anyone may."""
+        return None
+
+    def machine(self) -> str | None:
+        """The `machine_id` of the machine that runs every task, if jobs can run in place there."""
+        return None
+
+    @abstractmethod
+    def nodes(self) -> Sequence[NodeReport]: ...
+
+    @abstractmethod
+    def addresses(self, gang: Gang) -> Mapping[str, Address]:
+        """Where peers will reach each task. The same for one key until it is forgotten."""
+
+    @abstractmethod
+    def start(self, launch: Launch, secrets: Mapping[str, str]) -> None:
+        """Start the whole gang. Safe to repeat. On return, `observe` lists every task.
+
+        `secrets` are variables for each task, below its own `env`, that must not be stored or shown.
+        """
+
+    @abstractmethod
+    def restart(self, launch: Launch, task: str, secrets: Mapping[str, str]) -> None:
+        """Start the `run` that the launch gives for one task whose last run is gone. Safe to repeat."""
+
+    @abstractmethod
+    def observe(self) -> Mapping[str, Observation]:
+        """Every attempt that has not been forgotten, by key. It only reads, and never guesses."""
+
+    def wait(self, timeout: float) -> None:
+        """Return when `observe` may have news, or after `timeout` seconds."""
+        time.sleep(timeout)
+
+    @abstractmethod
+    def stop(self, key: str, grace: float) -> None:
+        """Ask every task to end, and kill what is left after `grace` seconds. Safe to repeat.
+
+        It does not wait. Once it returns, a task that `observe` does not list will never run.
+        """
+
+    @abstractmethod
+    def logs(self, key: str, task: str, cursor: str | None, size: int) -> LogPage:
+        """Up to `size` bytes of the task's output over all its runs. No data means no more for now."""
+
+    @abstractmethod
+    def forget(self, key: str) -> None:
+        """Remove what is left of an attempt whose tasks are gone. It can still never start again."""
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of connections and helpers. Tasks keep running."""

@@ -1,0 +1,175 @@
+"""A cluster that runs nothing. It acts out `sleep N`, `echo TEXT` and `exit N`."""
+
+import json
+import re
+import signal
+import sqlite3
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from muster.specs.clusters import DeclaredClusterSpec, NodeSpec
+from muster.specs.durations import parse_duration
+from muster.specs.job import JobSpec
+from muster.specs.launch import Address, Gang, Launch, TaskLaunch
+from muster.specs.quantities import CPU, GIB, MEMORY, WHOLE
+from muster.submitters.declared import declared_nodes
+from muster.submitters.protocol import (
+    Cause,
+    Context,
+    Exit,
+    LogPage,
+    NodeReport,
+    Observation,
+    Submitter,
+    TaskReport,
+)
+
+DEFAULT_CAPACITY = {CPU: 64 * WHOLE, MEMORY: 512 * GIB}
+DEFAULT_NODES = [NodeSpec.parse({"name": "node", "count": 2, "resources": {"gpu": 8}})]
+NOTE = "This cluster is simulated: only sleep, echo and exit are acted out, and nothing runs."
+_SCHEMA = """
+    PRAGMA journal_mode=WAL;
+    PRAGMA synchronous=NORMAL;
+    CREATE TABLE IF NOT EXISTS runs (key, task, run, started, ends, code, lines,
+                                     PRIMARY KEY (key, task, run));
+    CREATE TABLE IF NOT EXISTS stops (key PRIMARY KEY, at);
+"""
+_RUNS = "SELECT key, task, run, started, ends, code, lines, at FROM runs LEFT JOIN stops USING (key)"
+
+
+@dataclass(frozen=True)
+class _Run:
+    key: str
+    task: str
+    run: int
+    started: float
+    ends: float
+    code: int
+    lines: str
+    stopped: float | None
+
+    def output(self, now: float) -> str:
+        until = min(now, self.stopped or now)
+        return "".join(f"{line}\n" for at, line in json.loads(self.lines) if at <= until)
+
+    def exit(self, now: float) -> Exit | None:
+        if self.stopped and self.stopped < self.ends:
+            return Exit(
+                cause=Cause.STOPPED, at=self.stopped, code=128 + signal.SIGTERM, signal=signal.SIGTERM
+            )
+        if self.ends <= now:
+            return Exit(cause=Cause.EXITED, at=self.ends, code=self.code, last_output=self.output(now))
+        return None
+
+
+def _act_out(argv: Sequence[str], now: float) -> tuple[float, int, str]:
+    """When the command would end, its exit code, and its timed lines of output."""
+    script = argv[2] if len(argv) > 2 and argv[1] == "-c" else " ".join(argv)
+    lines, code = [], 0
+    for statement in re.split(r";|&&|\n", script):
+        word, _, rest = statement.strip().partition(" ")
+        if word == "sleep":
+            with suppress(ValueError):
+                now += parse_duration("3650d" if rest == "infinity" else rest)
+        elif word == "echo":
+            lines.append((now, rest.removesuffix(">&2").strip().strip("'\"")))
+        elif word == "exit":
+            code = int(rest) % 256 if re.fullmatch(r"\d{1,9}", rest.strip()) else 0
+            break
+    return now, code, json.dumps(lines)
+
+
+class SimulatedSubmitter(Submitter):
+    settings_model = DeclaredClusterSpec
+    simulated = True
+
+    def __init__(self, settings: DeclaredClusterSpec, context: Context) -> None:
+        super().__init__(settings, context)
+        self._nodes = declared_nodes(
+            settings.nodes or DEFAULT_NODES, default=DEFAULT_CAPACITY, one_machine=False
+        )
+        context.state_dir.mkdir(parents=True, exist_ok=True)
+        path = context.state_dir / f"{settings.name}.sqlite3"
+        self._connection = sqlite3.connect(path, timeout=20, check_same_thread=False)
+        self._connection.executescript(_SCHEMA)
+        self._lock = threading.Lock()
+        self._changed = threading.Event()
+        self._next_end = float("inf")
+
+    @contextmanager
+    def _database(self) -> Iterator[sqlite3.Connection]:
+        with self._lock, self._connection:
+            yield self._connection
+
+    def check(self, spec: JobSpec) -> list[str]:
+        return [NOTE]
+
+    def nodes(self) -> Sequence[NodeReport]:
+        return self._nodes
+
+    def addresses(self, gang: Gang) -> Mapping[str, Address]:
+        return {member.name: Address(f"{member.name}.{gang.key}.invalid", 29500) for member in gang.members}
+
+    def start(self, launch: Launch, secrets: Mapping[str, str]) -> None:
+        self._begin(launch.gang.key, launch.tasks)
+
+    def restart(self, launch: Launch, task: str, secrets: Mapping[str, str]) -> None:
+        self._begin(launch.gang.key, [one for one in launch.tasks if one.member.name == task])
+
+    def _begin(self, key: str, tasks: Sequence[TaskLaunch]) -> None:
+        now = time.time()
+        with self._database() as database:
+            database.executemany(
+                "INSERT OR IGNORE INTO runs SELECT ?, ?, ?, ?, ?, ?, ? "
+                "WHERE NOT EXISTS (SELECT 1 FROM stops WHERE key = ?)",
+                [
+                    (key, task.member.name, task.member.run, now, *_act_out(task.argv, now), key)
+                    for task in tasks
+                ],
+            )
+        self._changed.set()
+
+    def observe(self) -> Mapping[str, Observation]:
+        with self._database() as database:
+            runs = [_Run(*row) for row in database.execute(f"{_RUNS} ORDER BY run")]
+        now = time.time()
+        attempts: dict[str, dict[str, TaskReport]] = {}
+        for run in runs:
+            tasks, end = attempts.setdefault(run.key, {}), run.exit(now)
+            earlier = int(tasks[run.task].log_end or 0) if run.task in tasks else 0
+            log_end = str(earlier + len(run.output(now).encode()))
+            tasks[run.task] = TaskReport(
+                run=run.run, started_at=run.started, exit=end, gone=end is not None, log_end=log_end
+            )
+        self._next_end = min((run.ends for run in runs if run.ends > now), default=float("inf"))
+        return attempts
+
+    def wait(self, timeout: float) -> None:
+        self._changed.wait(max(min(timeout, self._next_end - time.time()), 0))
+        self._changed.clear()
+
+    def stop(self, key: str, grace: float) -> None:
+        with self._database() as database:
+            database.execute("INSERT OR IGNORE INTO stops VALUES (?, ?)", (key, time.time()))
+        self._changed.set()
+
+    def logs(self, key: str, task: str, cursor: str | None, size: int) -> LogPage:
+        with self._database() as database:
+            rows = database.execute(
+                f"{_RUNS} WHERE key = ? AND task = ? ORDER BY run", (key, task)
+            ).fetchall()
+        offset, now = int(cursor or 0), time.time()
+        data = "".join(_Run(*row).output(now) for row in rows).encode()[offset : offset + size]
+        return LogPage(data=data, cursor=str(offset + len(data)))
+
+    def forget(self, key: str) -> None:
+        self.stop(key, 0)
+        with self._database() as database:
+            database.execute("DELETE FROM runs WHERE key = ?", (key,))
+
+    def close(self) -> None:
+        with self._lock:
+            self._connection.close()
