@@ -1,0 +1,24 @@
+"""One-time sign-in links. Signing in by any means, or a new password, ends a user's open links."""
+
+from django.contrib.auth.tokens import PasswordResetTokenGenerator
+from django.urls import reverse
+
+from accounts.models import User
+
+
+class _LinkTokens(PasswordResetTokenGenerator):
+    key_salt = "muster.sign-in-link"
+
+    def _make_hash_value(self, user: User, timestamp: int) -> str:
+        # Django's own drops the microseconds, so a link used within a second of a sign-in would work twice.
+        return f"{user.pk} {user.password} {user.last_login} {timestamp}"
+
+
+def sign_in_path(user: User) -> str:
+    return reverse("sign-in-link", args=[user.pk, _LinkTokens().make_token(user)])
+
+
+def user_of_link(user_id: int, token: str) -> User | None:
+    """Call it and sign the user in within one transaction, so that two visits cannot both succeed."""
+    user = User.objects.select_for_update().filter(pk=user_id, is_active=True).first()
+    return user if _LinkTokens().check_token(user, token) else None

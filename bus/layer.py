@@ -1,0 +1,18 @@
+import asyncio
+from typing import Any
+
+from channels.layers import InMemoryChannelLayer
+
+
+class ThreadSafeLayer(InMemoryChannelLayer):  # type: ignore[misc]
+    """The in-memory layer's queues belong to the web server's loop, so other threads hand over to it."""
+
+    _web_loop: asyncio.AbstractEventLoop | None = None
+
+    async def new_channel(self, prefix: str = "specific.") -> str:
+        self._web_loop = asyncio.get_running_loop()
+        return str(await super().new_channel(prefix))
+
+    async def group_send(self, group: str, message: dict[str, Any]) -> None:
+        if self._web_loop and not self._web_loop.is_closed():
+            asyncio.run_coroutine_threadsafe(super().group_send(group, message), self._web_loop)

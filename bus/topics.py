@@ -1,0 +1,23 @@
+"""The names that senders and receivers share."""
+
+from enum import StrEnum
+
+JOBS = "jobs"
+WAITING = "waiting"
+
+
+def job_topic(job_id: int) -> str:
+    return f"job.{job_id}"
+
+
+def log_topic(job_id: int) -> str:
+    return f"log.{job_id}"
+
+
+class Work(StrEnum):
+    """Celery tasks, by name, so that any layer can ask for one without importing it."""
+
+    SCHEDULE = "muster.schedule"
+    DRIVE = "muster.drive"
+    CLEAR_ORPHANS = "muster.clear_orphans"
+    SWEEP = "muster.sweep"

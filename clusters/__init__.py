@@ -1,0 +1,1 @@
+"""Clusters, with their nodes and devices as last reported."""

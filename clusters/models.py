@@ -1,0 +1,77 @@
+from django.db import models
+
+
+class ClusterState(models.TextChoices):
+    UNKNOWN = "unknown"
+    UP = "up"
+    DOWN = "down"
+    BROKEN = "broken"
+
+
+class Cluster(models.Model):
+    name = models.CharField(max_length=63, unique=True)
+    submitter = models.TextField()
+    settings = models.JSONField(help_text="Its entry in the clusters file. It may hold secrets.")
+    position = models.IntegerField(default=0)
+    active = models.BooleanField(default=True, help_text="A removed cluster stays, for its jobs' history.")
+    simulated = models.BooleanField(default=False)
+    machine = models.TextField(default="", help_text="Set if every task runs on this one machine.")
+    state = models.CharField(max_length=16, choices=ClusterState, default=ClusterState.UNKNOWN)
+    fault = models.TextField(default="")
+    observed_at = models.DateTimeField(null=True)
+    revision = models.BigIntegerField(default=0, help_text="Rises whenever a plan for it would go stale.")
+    orphans = models.JSONField(default=list, help_text="Keys on the back end that no open attempt has.")
+
+    class Meta:
+        ordering = ["position", "pk"]
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def outage(self) -> str:
+        """Why nothing can start here now, in words that anyone signed in may read."""
+        return {
+            ClusterState.UNKNOWN: "it has not reported yet",
+            ClusterState.DOWN: "its back end is not answering",
+            ClusterState.BROKEN: "its submitter failed to load",
+            ClusterState.UP: "",
+        }[ClusterState(self.state)]
+
+
+class Node(models.Model):
+    cluster = models.ForeignKey(Cluster, models.PROTECT, related_name="nodes")
+    name = models.TextField()
+    position = models.IntegerField(default=0)
+    capacity = models.JSONField(help_text="Millicores and bytes. Devices are rows of their own.")
+    labels = models.JSONField(default=dict)
+    up = models.BooleanField(default=True)
+    note = models.TextField(default="")
+    present = models.BooleanField(default=True)
+
+    class Meta:
+        ordering = ["position", "pk"]
+        constraints = [models.UniqueConstraint(fields=["cluster", "name"], name="one_node_of_a_name")]
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Device(models.Model):
+    node = models.ForeignKey(Node, models.PROTECT, related_name="devices")
+    kind = models.TextField()
+    address = models.TextField()
+    position = models.IntegerField(default=0)
+    model = models.TextField(default="")
+    declared = models.BooleanField(default=False)
+    external_user = models.TextField(default="")
+    present = models.BooleanField(default=True)
+
+    class Meta:
+        ordering = ["position", "pk"]
+        constraints = [
+            models.UniqueConstraint(fields=["node", "kind", "address"], name="one_device_at_an_address")
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.address}"

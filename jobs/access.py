@@ -1,0 +1,52 @@
+"""Everyone signed in sees every job. Its spec, logs, error text and controls are for a few."""
+
+from functools import cached_property
+
+from django.db import transaction
+from django.db.models import QuerySet
+
+from accounts.models import User
+from jobs import attempts
+from jobs.models import Job
+from muster.specs.errors import Forbidden, NotFound
+from muster.specs.queues import lineage
+from queues.tree import paths_administered_by
+
+
+def all_jobs() -> QuerySet[Job]:
+    return Job.objects.select_related("owner", "queue", "cluster", "job_class")
+
+
+def find_job(job_id: int) -> Job:
+    if job := all_jobs().filter(pk=job_id).first():
+        return job
+    raise NotFound.at("", f"There is no job {job_id}.")
+
+
+class Viewer:
+    """One user's rights over jobs, looked up at most once."""
+
+    def __init__(self, user: User) -> None:
+        self.user = user
+
+    @cached_property
+    def _administered(self) -> set[str]:
+        return paths_administered_by(self.user)
+
+    def manages(self, job: Job) -> bool:
+        if self.user.is_superuser or job.owner_id == self.user.pk:
+            return True
+        return not self._administered.isdisjoint(lineage(job.queue.path))
+
+    def managed_job(self, job_id: int, *, to: str) -> Job:
+        if not self.manages(job := find_job(job_id)):
+            who = f"its owner ({job.owner.username}), the admins of {job.queue.path} and site admins"
+            raise Forbidden.at("", f"You may not {to} job {job_id}: only {who} may.")
+        return job
+
+
+def cancel_job(job_id: int, viewer: Viewer) -> Job:
+    viewer.managed_job(job_id, to="cancel")
+    with transaction.atomic():
+        attempts.cancel(attempts.lock_job(job_id), viewer.user)
+        return find_job(job_id)

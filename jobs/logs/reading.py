@@ -1,0 +1,96 @@
+import codecs
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from django.core.files.storage import storages
+from pydantic import Field
+
+from jobs.models import Job, Log, Task
+from muster.specs import replies
+from muster.specs.document import Document
+from muster.specs.errors import Malformed, NotFound, quoted, suggest
+from muster.specs.fields import PositiveCount, Text
+from muster.specs.job import task_name
+from muster.specs.quantities import format_bytes
+
+PAGE_BYTES = 256 * 1024
+
+
+class LogQuery(Document):
+    task: Text | None = Field(None, description="By default the first.")
+    attempt: PositiveCount | None = Field(None, description="By default the latest.")
+    cursor: Text | None = Field(None, description="From the last reply. It continues the same log.")
+    tail: PositiveCount | None = Field(None, description="Skip to this many bytes before the end.")
+
+
+def read_log(job: Job, query: LogQuery) -> replies.Log:
+    task, offset = _resume(job, query) if query.cursor else (_choose(job, query), 0)
+    if task is None:
+        name = query.task or task_name(*next(job.spec.tasks()))
+        return replies.Log(text="", cursor="", done=job.finished_at is not None, task=name, attempt=None)
+    log, text = task.log, ""
+    if offset > log.size:
+        raise Malformed.at("cursor", "This is past the end of the log. Leave it out to start again.")
+    if query.tail and (skipped := log.size - query.tail - offset) > 0:
+        text = ("\n" if offset else "") + f"[muster] {format_bytes(skipped)} of earlier output is not shown\n"
+        offset += skipped
+    page, offset = _read(log, offset)
+    return replies.Log(
+        text=text + page,
+        cursor=f"{task.pk}-{offset}",
+        done=log.done and offset == log.size,
+        task=task.name,
+        attempt=task.attempt.number,
+    )
+
+
+def _resume(job: Job, query: LogQuery) -> tuple[Task, int]:
+    match = re.fullmatch(r"(\d{1,18})-(\d{1,18})", query.cursor or "", re.ASCII)
+    tasks = Task.objects.select_related("attempt", "log").filter(attempt__job=job)
+    if not match or not (task := tasks.filter(pk=match[1]).first()):
+        raise Malformed.at("cursor", "This is not a cursor of this job. Pass the last one back as it came.")
+    if query.task not in (None, task.name) or query.attempt not in (None, task.attempt.number):
+        whose = f"{task.name} in attempt {task.attempt.number}"
+        raise Malformed.at("cursor", f"This cursor belongs to {whose}. Leave it out to read another log.")
+    return task, int(match[2])
+
+
+def _choose(job: Job, query: LogQuery) -> Task | None:
+    by_name = {task_name(role, index): (role, index) for role, index in job.spec.tasks()}
+    name = query.task or next(iter(by_name))
+    if name not in by_name:
+        raise NotFound.at("task", f"Job {job.pk} has no task {quoted(name)}. {suggest(name, by_name)}")
+    number = query.attempt or job.attempt_count
+    if number > max(job.attempt_count, 1):
+        raise NotFound.at("attempt", f"Job {job.pk} has no attempt {number}: it has had {job.attempt_count}.")
+    role, index = by_name[name]
+    tasks = Task.objects.select_related("attempt", "log")
+    return tasks.filter(attempt__job=job, attempt__number=number, role=role, index=index).first()
+
+
+def _read(log: Log, offset: int) -> tuple[str, int]:
+    """A page of text, and the offset after it. A character that is still half written waits."""
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    text, room = "", PAGE_BYTES
+    for start, data in _stretches(log, offset):
+        if start > offset:
+            text += decoder.decode(b"", final=True)
+            text += f"\n[muster] gap: {format_bytes(start - offset)} of output was not kept\n"
+        text += decoder.decode(data := data[:room])
+        offset, room = start + len(data), room - len(data)
+        if not room:
+            break
+    text += decoder.decode(b"", final=log.done and offset == log.size)
+    return text, offset - len(decoder.getstate()[0])
+
+
+def _stretches(log: Log, offset: int) -> Iterator[tuple[int, bytes]]:
+    for chunk in log.chunks.filter(end__gt=offset, start__lt=log.pending_start):
+        # A file that has just been dropped, or that a power cut took, reads as a gap.
+        with suppress(FileNotFoundError), storages["logs"].open(chunk.file) as file:
+            file.seek((start := max(chunk.start, offset)) - chunk.start)
+            if data := file.read(chunk.end - start):
+                yield start, data
+    start = max(log.pending_start, offset)
+    yield start, bytes(log.pending[start - log.pending_start :])

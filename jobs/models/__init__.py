@@ -1,0 +1,16 @@
+from jobs.models.attempt import Allocation, Attempt, Task
+from jobs.models.job import Event, Job, JobClass, PrivateEnvironment, Submission
+from jobs.models.log import Log, LogChunk
+
+__all__ = [
+    "Allocation",
+    "Attempt",
+    "Event",
+    "Job",
+    "JobClass",
+    "Log",
+    "LogChunk",
+    "PrivateEnvironment",
+    "Submission",
+    "Task",
+]

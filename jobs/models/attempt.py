@@ -1,0 +1,94 @@
+from django.db import models
+from django.db.models import Q
+from django.utils import timezone
+
+from clusters.models import Device, Node
+from jobs.models.job import Job
+from jobs.states import Move, Outcome, TaskState
+from muster.specs.job import task_name
+from muster.specs.quantities import WHOLE
+
+
+class Attempt(models.Model):
+    """One try at running the whole gang."""
+
+    job = models.ForeignKey(Job, models.CASCADE, related_name="attempts")
+    number = models.IntegerField()
+    key = models.CharField(max_length=63, unique=True, help_text="Its name on the back end.")
+    placed_at = models.DateTimeField(default=timezone.now)
+    launched_at = models.DateTimeField(null=True)
+    started_at = models.DateTimeField(null=True, help_text="When the last of its tasks started.")
+    deadline = models.DateTimeField(null=True, help_text="To start by; once started, to end by.")
+    outcome = models.CharField(max_length=16, choices=Outcome, default="")
+    next_move = models.CharField(max_length=16, choices=Move, default="", help_text="Once its tasks are gone.")
+    reason = models.TextField(default="")
+    private_reason = models.TextField(default="")
+    exit_code = models.IntegerField(null=True)
+    stop_after = models.DateTimeField(null=True)
+    stop_sent_at = models.DateTimeField(null=True)
+    finished_at = models.DateTimeField(null=True)
+    due_at = models.DateTimeField(null=True, help_text="When the back end next has to be told something.")
+    cleaned = models.BooleanField(default=False, help_text="The back end has forgotten it.")
+
+    class Meta:
+        ordering = ["number"]
+        constraints = [
+            models.UniqueConstraint(fields=["job", "number"], name="one_attempt_of_a_number"),
+            models.UniqueConstraint(fields=["job"], condition=Q(finished_at=None), name="one_live_attempt"),
+        ]
+        indexes = [models.Index(fields=["due_at"], condition=Q(cleaned=False), name="open_attempts")]
+
+    def __str__(self) -> str:
+        return self.key
+
+
+class Task(models.Model):
+    attempt = models.ForeignKey(Attempt, models.CASCADE, related_name="tasks")
+    role = models.CharField(max_length=63)
+    index = models.IntegerField()
+    node = models.ForeignKey(Node, models.PROTECT, related_name="+")
+    size = models.JSONField()
+    devices = models.JSONField()
+    state = models.CharField(max_length=16, choices=TaskState, default=TaskState.STARTING)
+    run = models.IntegerField(default=0, help_text="How many times it has been restarted in place.")
+    started_at = models.DateTimeField(null=True)
+    exit_code = models.IntegerField(null=True)
+    gone = models.BooleanField(default=False, help_text="The back end confirmed that nothing of it is left.")
+
+    class Meta:
+        ordering = ["pk"]
+        constraints = [models.UniqueConstraint(fields=["attempt", "role", "index"], name="one_task_of_a_name")]
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def name(self) -> str:
+        return task_name(self.role, self.index)
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state not in (TaskState.STARTING, TaskState.RUNNING)
+
+
+class Allocation(models.Model):
+    """A task's hold on one device, or on CPU or memory. All usage is summed from the live ones."""
+
+    job = models.ForeignKey(Job, models.CASCADE, related_name="allocations")
+    task = models.ForeignKey(Task, models.CASCADE, related_name="allocations")
+    node = models.ForeignKey(Node, models.PROTECT, related_name="+")
+    device = models.ForeignKey(Device, models.PROTECT, null=True, related_name="+")
+    resource = models.TextField()
+    amount = models.BigIntegerField()
+    taken_at = models.DateTimeField(default=timezone.now)
+    released_at = models.DateTimeField(null=True)
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(fields=["device"], condition=Q(released_at=None), name="one_holder"),
+            models.CheckConstraint(condition=Q(device=None) | Q(amount=WHOLE), name="a_whole_device"),
+        ]
+        indexes = [models.Index(fields=["job"], condition=Q(released_at=None), name="live_allocations")]
+
+    def __str__(self) -> str:
+        return f"{self.amount} {self.resource}"

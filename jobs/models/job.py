@@ -1,0 +1,104 @@
+from functools import cached_property
+
+from django.db import models
+from django.utils import timezone
+
+from accounts.models import User
+from clusters.models import Cluster
+from jobs.states import State
+from muster.specs.job import JobSpec
+from queues.models import Queue
+
+
+class JobClass(models.Model):
+    """Jobs that the scheduler cannot tell apart. They wait for the same reasons, which are stored once."""
+
+    digest = models.CharField(max_length=64, unique=True)
+    owner = models.ForeignKey(User, models.PROTECT, related_name="+")
+    queue = models.ForeignKey(Queue, models.PROTECT, related_name="+")
+    cluster = models.ForeignKey(Cluster, models.PROTECT, related_name="+")
+    priority = models.IntegerField()
+    roles = models.JSONField(help_text="The name, replicas and task size of each.")
+    blockers = models.JSONField(null=True, help_text="Null unless jobs waited after the last pass.")
+
+    class Meta:
+        indexes = [
+            models.Index(fields=["id"], condition=models.Q(blockers__isnull=False), name="blocked_classes")
+        ]
+
+    def __str__(self) -> str:
+        return self.digest
+
+
+class Job(models.Model):
+    name = models.TextField()
+    owner = models.ForeignKey(User, models.PROTECT, related_name="jobs")
+    queue = models.ForeignKey(Queue, models.PROTECT, related_name="jobs")
+    cluster = models.ForeignKey(Cluster, models.PROTECT, related_name="jobs")
+    job_class = models.ForeignKey(JobClass, models.PROTECT, related_name="jobs")
+    document = models.JSONField()
+    notes = models.JSONField(default=list)
+    state = models.CharField(max_length=16, choices=State)
+    reason = models.TextField(default="")
+    private_reason = models.TextField(default="", help_text="The reason with its error text, if it has any.")
+    exit_code = models.IntegerField(null=True)
+    submitted_at = models.DateTimeField(default=timezone.now)
+    started_at = models.DateTimeField(null=True)
+    finished_at = models.DateTimeField(null=True)
+    attempt_count = models.IntegerField(default=0)
+    retries_used = models.IntegerField(default=0)
+    setbacks = models.IntegerField(default=0, help_text="Short-lived attempts in a row.")
+    not_before = models.DateTimeField(null=True)
+    avoid_nodes = models.JSONField(default=list)
+
+    class Meta:
+        indexes = [models.Index(fields=["state", "job_class", "id"], name="jobs_by_state")]
+
+    def __str__(self) -> str:
+        return f"job {self.pk} ({self.name})"
+
+    @cached_property
+    def spec(self) -> JobSpec:
+        return JobSpec.parse(self.document)
+
+
+class PrivateEnvironment(models.Model):
+    """The caller's variables for a job run in place. Kept apart from all that is shown, until the job ends."""
+
+    job = models.OneToOneField(Job, models.CASCADE, primary_key=True, related_name="+")
+    variables = models.JSONField()
+
+    def __str__(self) -> str:
+        return f"the environment of job {self.pk}"
+
+
+class Submission(models.Model):
+    """What a request with an Idempotency-Key created."""
+
+    owner = models.ForeignKey(User, models.CASCADE, related_name="+")
+    key = models.TextField()
+    digest = models.CharField(max_length=64)
+    job_ids = models.JSONField()
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["owner", "key"], name="one_submission_for_a_key")]
+
+    def __str__(self) -> str:
+        return self.key
+
+
+class Event(models.Model):
+    job = models.ForeignKey(Job, models.CASCADE, related_name="events")
+    at = models.DateTimeField(default=timezone.now)
+    kind = models.CharField(max_length=32)
+    actor = models.ForeignKey(User, models.PROTECT, null=True, related_name="+")
+    from_state = models.CharField(max_length=16)
+    to_state = models.CharField(max_length=16)
+    message = models.TextField()
+    private_message = models.TextField(default="")
+
+    class Meta:
+        ordering = ["pk"]
+
+    def __str__(self) -> str:
+        return self.message

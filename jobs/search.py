@@ -1,0 +1,45 @@
+"""The filters of the job list, the same for the API and the page."""
+
+from typing import Annotated
+
+from django.db.models import Q, QuerySet
+from pydantic import AfterValidator, Field
+
+from jobs.access import all_jobs
+from jobs.models import Job
+from jobs.states import State
+from muster.specs.document import Document
+from muster.specs.errors import quoted, suggest
+from muster.specs.fields import Text, at_most_characters
+from muster.specs.queues import full_path
+
+_Term = Annotated[Text, at_most_characters(5000)]
+
+
+def _known_states(typed: str) -> str:
+    states = [state for part in typed.split(",") if (state := part.strip().lower())]
+    for state in states:
+        if state not in State.values:
+            raise ValueError(f"There is no state {quoted(state)}. {suggest(state, State.values)}")
+    return ",".join(dict.fromkeys(states))
+
+
+class JobFilters(Document):
+    state: Annotated[_Term, AfterValidator(_known_states)] = Field("", description="A comma list.")
+    queue: _Term = Field("", description="The queue, and those below it.")
+    owner: _Term = ""
+    search: _Term = Field("", description="Part of the name, or the id.")
+
+    def matching(self) -> QuerySet[Job]:
+        jobs = all_jobs().defer("document", "notes").order_by("-pk")
+        if self.state:
+            jobs = jobs.filter(state__in=self.state.split(","))
+        if self.queue:
+            path = full_path(self.queue)
+            jobs = jobs.filter(Q(queue__path=path) | Q(queue__path__startswith=f"{path}."))
+        if self.owner:
+            jobs = jobs.filter(owner__username=self.owner)
+        if term := self.search.strip():
+            by_id = Q(pk=int(term)) if term.isdecimal() and len(term) < 19 else Q()
+            jobs = jobs.filter(Q(name__icontains=term) | by_id)
+        return jobs

@@ -1,0 +1,71 @@
+"""The states of jobs and tasks, and every move that a job can make."""
+
+from django.db.models import TextChoices
+
+
+class State(TextChoices):
+    QUEUED = "queued"
+    RESERVING = "reserving"
+    STARTING = "starting"
+    RUNNING = "running"
+    STOPPING = "stopping"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+class Move(TextChoices):
+    SUBMIT = "submitted"
+    PLACE = "placed"
+    START = "started"
+    STOP = "stopping"
+    REQUEUE = "requeued"
+    SUCCEED = "succeeded"
+    FAIL = "failed"
+    CANCEL = "cancelled"
+
+
+class Outcome(TextChoices):
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    TIME_LIMIT = "time_limit"
+    START_TIMEOUT = "start_timeout"
+    NODE_LOST = "node_lost"
+
+
+class TaskState(TextChoices):
+    STARTING = "starting"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    STOPPED = "stopped"
+    LOST = "lost"
+
+
+NEW = ""
+PLACED = (State.STARTING, State.RUNNING, State.STOPPING)
+FINISHED = (State.SUCCEEDED, State.FAILED, State.CANCELLED)
+UNFINISHED = tuple(state for state in State if state not in FINISHED)
+
+TRANSITIONS: dict[tuple[str, Move], State] = {
+    (NEW, Move.SUBMIT): State.QUEUED,
+    (State.QUEUED, Move.PLACE): State.STARTING,
+    (State.QUEUED, Move.CANCEL): State.CANCELLED,
+    (State.STARTING, Move.START): State.RUNNING,
+    # A placed job leaves only through `stopping`, and holds its resources until its tasks are gone.
+    (State.STARTING, Move.STOP): State.STOPPING,
+    (State.RUNNING, Move.STOP): State.STOPPING,
+    (State.STOPPING, Move.STOP): State.STOPPING,
+    (State.STOPPING, Move.REQUEUE): State.QUEUED,
+    (State.STOPPING, Move.SUCCEED): State.SUCCEEDED,
+    (State.STOPPING, Move.FAIL): State.FAILED,
+    (State.STOPPING, Move.CANCEL): State.CANCELLED,
+    # Unless they are gone already when the outcome is known.
+    (State.STARTING, Move.FAIL): State.FAILED,
+    (State.STARTING, Move.REQUEUE): State.QUEUED,
+    (State.STARTING, Move.SUCCEED): State.SUCCEEDED,
+    (State.RUNNING, Move.FAIL): State.FAILED,
+    (State.RUNNING, Move.REQUEUE): State.QUEUED,
+    (State.RUNNING, Move.SUCCEED): State.SUCCEEDED,
+}

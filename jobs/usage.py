@@ -1,0 +1,30 @@
+"""What is in use now, summed from live allocations."""
+
+from collections import Counter, defaultdict
+from typing import Any
+
+from django.db.models import Count, QuerySet, Sum
+
+from jobs.models import Allocation, Job
+
+
+def live_allocations() -> QuerySet[Allocation]:
+    return Allocation.objects.filter(released_at=None)
+
+
+def used_by(*fields: str) -> defaultdict[tuple[Any, ...], Counter[str]]:
+    """The amount of each resource, for each combination of the fields' values."""
+    used: defaultdict[tuple[Any, ...], Counter[str]] = defaultdict(Counter)
+    for *group, resource, total in live_allocations().values_list(*fields, "resource").annotate(Sum("amount")):
+        used[tuple(group)][resource] = total
+    return used
+
+
+def device_holders() -> dict[int, int]:
+    """The id of the job on each allocated device."""
+    return dict(live_allocations().exclude(device=None).values_list("device_id", "job_id"))
+
+
+def count_jobs(states: tuple[str, ...], *fields: str) -> Counter[tuple[Any, ...]]:
+    rows = Job.objects.filter(state__in=states).values_list(*fields).annotate(Count("pk"))
+    return Counter({tuple(group): count for *group, count in rows})

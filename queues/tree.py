@@ -1,0 +1,67 @@
+"""The whole tree, read once."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any, Self
+
+from accounts.models import User
+from muster.specs.errors import NotFound, quoted, suggest
+from muster.specs.queues import ROOT, QueueSettings, full_path, lineage
+from queues.models import Queue, Revision
+
+
+class QueueTree:
+    def __init__(self, revision: int, queues: Iterable[Queue]) -> None:
+        self.revision = revision
+        self.queues = {queue.path: queue for queue in queues}
+
+    @classmethod
+    def load(cls) -> Self:
+        # The revision is read first, so that an edit in between makes it stale and never too new.
+        return cls(Revision.current(), Queue.objects.filter(removed=False))
+
+    @cached_property
+    def settings(self) -> dict[str, QueueSettings]:
+        return {path: queue.settings for path, queue in self.queues.items()}
+
+    @cached_property
+    def _parents(self) -> set[str]:
+        return {queue.parent_path for queue in self.queues.values()}
+
+    def is_leaf(self, path: str) -> bool:
+        return path not in self._parents
+
+    def find(self, typed: str) -> Queue:
+        if queue := self.queues.get(path := full_path(typed)):
+            return queue
+        raise NotFound.at("", f"There is no queue {quoted(path)}. {suggest(path, self.queues)}")
+
+    def default_cluster(self, path: str) -> str | None:
+        return next(filter(None, (self.queues[above].settings.cluster for above in lineage(path))), None)
+
+    def is_admin(self, user: User, path: str) -> bool:
+        """Whether the user administers this path, which need not exist yet."""
+        known = (self.queues[above].settings for above in lineage(path) if above in self.queues)
+        return user.is_superuser or any(user.principals.intersection(queue.admins) for queue in known)
+
+    def may_submit(self, user: User, path: str) -> bool:
+        lists = (self.queues[above].settings.submitters for above in lineage(path))
+        nearest = next((names for names in lists if names is not None), None)
+        return nearest is None or not user.principals.isdisjoint(nearest) or self.is_admin(user, path)
+
+    def open_to(self, user: User) -> list[str]:
+        return [path for path in self.queues if self.is_leaf(path) and self.may_submit(user, path)]
+
+    def as_data(self, replacing: dict[str, dict[str, Any]] | None = None) -> dict[str, Any]:
+        """The queues document, optionally with other settings for some paths."""
+        entries: dict[str, dict[str, Any]] = {ROOT: {"queues": []}}
+        for path, queue in self.queues.items():
+            entries[path] = {"name": queue.name} | (replacing or {}).get(path, queue.declared)
+            entries[queue.parent_path].setdefault("queues", []).append(entries[path])
+        return entries[ROOT]
+
+
+def paths_administered_by(user: User) -> set[str]:
+    """The queues that name the user as an admin, without reading those that name nobody."""
+    with_admins = Queue.objects.filter(removed=False, declared__has_key="admins")
+    return {queue.path for queue in with_admins if user.principals.intersection(queue.declared["admins"])}
