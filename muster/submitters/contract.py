@@ -25,6 +25,11 @@ from muster.submitters.protocol import Cause, Observation, Submitter
 Connect = Callable[[], Submitter]
 
 
+def as_run(launch: Launch, run: int) -> Launch:
+    """The launch as Muster renders it for a restart."""
+    return replace(launch, tasks=[replace(t, member=replace(t.member, run=run)) for t in launch.tasks])
+
+
 class Harness:
     """Drives a submitter as Muster does, and removes whatever a test started."""
 
@@ -59,7 +64,7 @@ class Harness:
         return tasks
 
     def until_started(self, key: str) -> Observation:
-        return self.until(key, lambda tasks: all(task.started_at for task in tasks.values()))
+        return self.until(key, lambda tasks: bool(tasks) and all(task.started_at for task in tasks.values()))
 
     def until_gone(self, key: str) -> Observation:
         return self.until(key, lambda tasks: all(task.gone for task in tasks.values()))
@@ -139,6 +144,14 @@ class SubmitterContract:
         assert not any(task.started_at for task in harness.until_gone(key).values())
         assert harness.log(key) == ""
 
+    def test_a_stopped_attempt_restarts_no_task(self, harness: Harness) -> None:
+        launch = harness.start("echo ran; exit 1")
+        key = launch.gang.key
+        before = harness.until_gone(key)
+        harness.submitter.stop(key, 0)
+        harness.submitter.restart(as_run(launch, 1), "w-0", {})
+        assert harness.until_gone(key) == before
+
     def test_a_new_instance_adopts_running_and_ended_tasks(self, harness: Harness) -> None:
         running, ending = harness.start("sleep 600").gang.key, harness.start("sleep 1; exit 7").gang.key
         before = harness.until_started(running)
@@ -152,7 +165,7 @@ class SubmitterContract:
         launch = harness.start("echo ran; exit 1", replicas=2)
         key = launch.gang.key
         before = harness.until_gone(key)
-        again = replace(launch, tasks=[replace(t, member=replace(t.member, run=1)) for t in launch.tasks])
+        again = as_run(launch, 1)
         harness.submitter.restart(again, "w-0", {})
         harness.submitter.restart(again, "w-0", {})
         after = harness.until(key, lambda tasks: tasks["w-0"].run == 1 and tasks["w-0"].gone)
@@ -171,9 +184,17 @@ class SubmitterContract:
         assert [harness.submitter.addresses(gang) for gang in gangs] == before
         assert len({address for addresses in before for address in addresses.values()}) == 9
 
-    def test_a_forgotten_attempt_is_no_longer_listed(self, harness: Harness) -> None:
-        key = harness.start("exit 0").gang.key
+    def test_addresses_do_not_depend_on_the_order_of_members(self, harness: Harness) -> None:
+        gang = harness.launch("sleep 600", replicas=3).gang
+        reordered = replace(gang, members=list(reversed(gang.members)))
+        assert harness.submitter.addresses(reordered) == harness.submitter.addresses(gang)
+
+    def test_a_forgotten_attempt_is_not_listed_even_after_a_late_launch(self, harness: Harness) -> None:
+        launch = harness.start("exit 0")
+        key = launch.gang.key
         harness.until_gone(key)
         harness.submitter.forget(key)
         harness.submitter.forget(key)
+        assert set(harness.submitter.addresses(launch.gang)) == {"w-0"}
+        harness.submitter.start(launch, {})
         assert key not in harness.submitter.observe()

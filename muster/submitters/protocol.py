@@ -8,7 +8,6 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import StrEnum
 from pathlib import Path
 from typing import ClassVar
 
@@ -16,14 +15,21 @@ from muster.specs.clusters import ClusterSpec
 from muster.specs.job import JobSpec
 from muster.specs.launch import Address, Gang, Launch
 from muster.specs.quantities import Resources
+from muster.submitters.outcomes import Cause, Exit, Refused, Unreachable
 
-
-class Unreachable(Exception):
-    """The back end did not answer. That says nothing about its tasks."""
-
-
-class Refused(Exception):
-    """The back end will never start this attempt. The job fails with these words."""
+__all__ = [
+    "Cause",
+    "Context",
+    "DeviceReport",
+    "Exit",
+    "LogPage",
+    "NodeReport",
+    "Observation",
+    "Refused",
+    "Submitter",
+    "TaskReport",
+    "Unreachable",
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,27 +61,6 @@ class NodeReport:
     up: bool = True
     note: str = ""
     """A fault that an admin should know of."""
-
-
-class Cause(StrEnum):
-    EXITED = "exited"
-    STOPPED = "stopped"
-    REFUSED = "refused"
-    """It cannot start, and another try would not help."""
-    LOST = "lost"
-    """It ended, or can no longer be watched, through no fault of its own."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Exit:
-    cause: Cause
-    at: float
-    code: int | None = None
-    """As a shell gives it: 128 + N after signal N."""
-    signal: int | None = None
-    message: str = ""
-    """The back end's own words, for REFUSED and LOST."""
-    last_output: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -26,8 +26,10 @@ def load_submitter(name: str) -> type[Submitter]:
         )
     try:
         plugin = plugins[name].load()
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise BrokenPlugin(f"The submitter '{name}' failed to load: {error!r}") from error
     if not (isinstance(plugin, type) and issubclass(plugin, Submitter)):
         raise BrokenPlugin(f"The submitter '{name}' is not a subclass of Submitter.")
+    if missing := sorted(plugin.__abstractmethods__):
+        raise BrokenPlugin(f"The submitter '{name}' lacks these methods: {', '.join(missing)}.")
     return plugin

@@ -70,14 +70,14 @@ def _act_out(argv: Sequence[str], now: float) -> tuple[float, int, str]:
     script = argv[2] if len(argv) > 2 and argv[1] == "-c" else " ".join(argv)
     lines, code = [], 0
     for statement in re.split(r";|&&|\n", script):
-        word, _, rest = statement.strip().partition(" ")
+        word, _, rest = " ".join(statement.split()).partition(" ")
         if word == "sleep":
             with suppress(ValueError):
-                now += parse_duration("3650d" if rest == "infinity" else rest)
+                now += max(parse_duration("3650d" if rest == "infinity" else rest), 0)
         elif word == "echo":
             lines.append((now, rest.removesuffix(">&2").strip().strip("'\"")))
         elif word == "exit":
-            code = int(rest) % 256 if re.fullmatch(r"\d{1,9}", rest.strip()) else 0
+            code = int(rest) % 256 if re.fullmatch(r"\d{1,9}", rest) else 0
             break
     return now, code, json.dumps(lines)
 

@@ -11,9 +11,11 @@ from dataclasses import asdict
 
 from muster.submitters.local.pipes import readable
 from muster.submitters.local.supervisor import Order, Supervisor
-from muster.submitters.protocol import Unreachable
+from muster.submitters.outcomes import Unreachable
 
 _REPLY_TIMEOUT = 30
+# A Python from an environment module, or one that was moved, cannot start without these.
+_PYTHON_NEEDS = ("LD_LIBRARY_PATH", "PYTHONHOME")
 
 
 class ForkServer:
@@ -42,9 +44,11 @@ class ForkServer:
     def _running(self) -> subprocess.Popen[bytes]:
         if self._process is None or self._process.poll() is not None:
             self._end()
+            env = {name: os.environ[name] for name in _PYTHON_NEEDS if name in os.environ}
+            env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-X", "utf8", "-m", __name__],
-                env={"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                env=env,
                 cwd="/",
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

@@ -35,7 +35,7 @@ class Gpus:
             count = pynvml.nvmlDeviceGetCount()
         except pynvml.NVMLError as error:
             if error.value not in _NO_GPUS_HERE:
-                survey.faults.append(f"NVML cannot list the GPUs: {error}.")
+                survey.faults.append(f"NVML cannot list the GPUs: {_words(error)}.")
             return survey
         for index in range(count):
             try:
@@ -50,13 +50,17 @@ class Gpus:
                     external_user=_outside_users(handle, supervisors),
                 )
             except pynvml.NVMLError as error:
-                survey.faults.append(f"GPU {index} is left out: {error}.")
+                survey.faults.append(f"GPU {index} is left out: {_words(error)}.")
         return survey
 
     def close(self) -> None:
         if self._initialised:
             self._initialised = False
             pynvml.nvmlShutdown()
+
+
+def _words(error: Exception) -> str:
+    return str(error).rstrip(".")
 
 
 def _is_partitioned(handle: Any) -> bool:

@@ -10,7 +10,7 @@ def readable(descriptor: int, timeout: float) -> bool:
     # `select.select` fails on descriptors past 1023, which a busy server has.
     poller = select.poll()
     poller.register(descriptor, select.POLLIN)
-    return bool(poller.poll(timeout * 1000))
+    return bool(poller.poll(max(timeout, 0) * 1000))
 
 
 class WakePipe:

@@ -7,7 +7,7 @@ from typing import Self
 
 from muster.submitters.local import files
 from muster.submitters.local.processes import Identity
-from muster.submitters.protocol import Cause, Exit
+from muster.submitters.outcomes import Cause, Exit
 
 _SUFFIX = ".json"
 
@@ -67,4 +67,6 @@ def latest_run(task_folder: Path) -> LatestRun | None:
         return LatestRun(number, record, abandoned=False)
     # The supervisor may have written its last word, and left, since the first read.
     record = Record.read(path)
+    if not path.exists():  # The attempt is being forgotten.
+        return None
     return LatestRun(number, record if record.gone else record.as_lost(), abandoned=not record.gone)

@@ -8,7 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from muster.submitters.local import files
-from muster.submitters.protocol import LogPage
 
 _SUFFIX = ".log"
 _SEGMENTS_PER_LIMIT = 16
@@ -29,20 +28,23 @@ def end_of(folder: Path) -> int:
     return max((end for _, end in _segments(folder)), default=0)
 
 
-def read(folder: Path, offset: int, size: int) -> LogPage:
+def read(folder: Path, offset: int, size: int) -> tuple[int, bytes]:
+    """The first bytes that were kept at or after `offset`, and where they start."""
     for start, end in _segments(folder):
         if end > max(offset, start):
             with suppress(FileNotFoundError), (folder / f"{start}{_SUFFIX}").open("rb") as file:
                 first = max(offset, start)
-                data = os.pread(file.fileno(), size, first - start)
-                return LogPage(data=data, cursor=str(first + len(data)), skipped=first - offset)
-    return LogPage(data=b"", cursor=str(offset))
+                return first, os.pread(file.fileno(), size, first - start)
+    return offset, b""
 
 
 class Spool:
     def __init__(self, folder: Path, limit: int) -> None:
         self._folder, self._limit = folder, limit
         self._start = self._end = end_of(folder)
+        # A task that restarts for ever may never fill a segment.
+        with suppress(OSError):
+            self._drop_middle()
 
     def write(self, data: bytes) -> None:
         """Never raises: a full disk costs some of the log, and not the job."""

@@ -88,10 +88,16 @@ class LocalSubmitter(Submitter):
 
     def addresses(self, gang: Gang) -> Mapping[str, Address]:
         path = self._attempts / gang.key / "ports.json"
-        if not path.exists():
-            files.create_once(path, self._ports.take(gang.key, len(gang.members)))
-        ports = zip(gang.members, files.read(path), strict=True)
-        return {member.name: Address("127.0.0.1", port) for member, port in ports}
+        names = [member.name for member in gang.members]
+        if not path.exists() and not (self._stops / gang.key).exists():
+            files.create_once(path, dict(zip(names, self._ports.take(gang.key, len(names)), strict=True)))
+        ports = files.read(path)
+        if ports is None and (self._stops / gang.key).exists():
+            # Nothing will listen, and ports taken after `forget` would never be given back.
+            ports = dict.fromkeys(names, 0)
+        if ports is None:
+            raise Unreachable(f"{path} was emptied by a power cut")
+        return {name: Address("127.0.0.1", ports[name]) for name in names}
 
     def start(self, launch: Launch, secrets: Mapping[str, str]) -> None:
         self._supervise(launch, launch.tasks, secrets)
@@ -164,7 +170,9 @@ class LocalSubmitter(Submitter):
         self._wake_pipe.wake()
 
     def logs(self, key: str, task: str, cursor: str | None, size: int) -> LogPage:
-        return spool.read(self._folder(key, task), int(cursor or 0), size)
+        offset = int(cursor or 0)
+        start, data = spool.read(self._folder(key, task), offset, size)
+        return LogPage(data=data, cursor=str(start + len(data)), skipped=start - offset)
 
     def forget(self, key: str) -> None:
         files.create_once(self._stops / key, 0)

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import select
+import shutil
 import signal
 import subprocess
 import time
@@ -17,7 +18,7 @@ from muster.submitters.local.pipes import WakePipe
 from muster.submitters.local.processes import Identity, signal_all
 from muster.submitters.local.records import Record, record_path
 from muster.submitters.local.spool import Spool
-from muster.submitters.protocol import Cause, Exit
+from muster.submitters.outcomes import Cause, Exit
 
 _PR_SET_CHILD_SUBREAPER = 36
 _LAST_OUTPUT_BYTES = 16 * 1024
@@ -83,11 +84,11 @@ class Supervisor:
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
             )
-        except OSError as error:
+        except (OSError, ValueError) as error:
             message, code = _why_not_started(error, order)
             self._spool.write(f"[muster] {message}\n".encode())
             # An error that names no file came from fork: the machine is short of something, for now.
-            cause = Cause.REFUSED if error.filename else Cause.LOST
+            cause = Cause.LOST if isinstance(error, OSError) and not error.filename else Cause.REFUSED
             self._note_exit(Exit(cause=cause, at=time.time(), code=code, message=message))
             return None
         self._record = replace(self._record, leader=Identity.of(leader.pid), started_at=time.time())
@@ -136,11 +137,12 @@ class Supervisor:
             self._terminate(files.read(stop_file) or 0)
 
     def _terminate(self, grace: float) -> None:
+        deadline = time.monotonic() + grace
         if self._kill_at is None:
-            self._kill_at = time.monotonic() + grace
             descendants = psutil.Process().children(recursive=True)
             signal_all(descendants, signal.SIGTERM)
             signal_all(descendants, signal.SIGCONT)
+        self._kill_at = min(deadline, self._kill_at or deadline)
 
     def _exit_from(self, status: int) -> Exit:
         result = os.waitstatus_to_exitcode(status)
@@ -172,6 +174,8 @@ def _signal_pipe() -> int:
     signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
     for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
         signal.signal(number, lambda *_: None)
+    # Whatever the server's thread had blocked would stay blocked here, and in the task.
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
     return reader
 
 
@@ -187,11 +191,17 @@ def _reap(leader: int) -> tuple[int | None, bool]:
     return leader_status, True
 
 
-def _why_not_started(error: OSError, order: Order) -> tuple[str, int]:
+def _why_not_started(error: OSError | ValueError, order: Order) -> tuple[str, int]:
     program = order.argv[0]
+    if not isinstance(error, OSError):
+        return f"cannot run {program}: its command or environment is not valid ({error})", 126
     if error.filename == order.workdir:
         return f"cannot enter the workdir {order.workdir}: {error.strerror}", 126
     if isinstance(error, FileNotFoundError):
+        path = str(Path(order.workdir, program)) if "/" in program else program
+        if shutil.which(path, path=order.env.get("PATH", os.defpath)):
+            advice = "Check its #! line, and that it has Unix line endings"
+            return f"cannot run {program}: its interpreter was not found. {advice}", 126
         hint = " (in a list, each argument is an item of its own)" if " " in program else ""
         return f"command not found: {program}{hint}", 127
     return f"cannot run {program}: {error.strerror}", 126

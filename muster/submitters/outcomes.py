@@ -1,0 +1,36 @@
+"""How a call or a task can end. Plugins import these from `protocol`.
+
+They are apart so that local supervisors, one per task, need not load pydantic.
+"""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Unreachable(Exception):
+    """The back end did not answer. That says nothing about its tasks."""
+
+
+class Refused(Exception):
+    """The back end will never start this attempt. The job fails with these words."""
+
+
+class Cause(StrEnum):
+    EXITED = "exited"
+    STOPPED = "stopped"
+    REFUSED = "refused"
+    """It cannot start, and another try would not help."""
+    LOST = "lost"
+    """It ended, or can no longer be watched, through no fault of its own."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exit:
+    cause: Cause
+    at: float
+    code: int | None = None
+    """As a shell gives it: 128 + N after signal N."""
+    signal: int | None = None
+    message: str = ""
+    """The back end's own words, for REFUSED and LOST."""
+    last_output: str = ""
