@@ -21,8 +21,14 @@ class LogWriter:
         self._limit = settings.MUSTER_LIMITS.log_size
         self._largest = min(LARGEST_CHUNK, self._limit // _CHUNKS_PER_LIMIT)
         self._sealed: list[LogChunk] = []
+        self._first_cursor = log.source_cursor
 
-    def append(self, data: bytes, *, skipped: int = 0) -> None:
+    @property
+    def changed(self) -> bool:
+        return bool(self._sealed) or self.log.source_cursor != self._first_cursor
+
+    def append(self, data: bytes, *, cursor: str, skipped: int = 0) -> None:
+        self.log.source_cursor = cursor
         if skipped:
             self.seal()
         self.log.pending = bytes(self.log.pending) + data

@@ -1,0 +1,112 @@
+"""What all endpoints share: reading a document or a query, paging, and their entry in the schema."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Annotated, Any, TypeVar
+
+from django.conf import settings
+from django.core.paginator import Paginator
+from drf_spectacular.utils import OpenApiParameter, extend_schema
+from pydantic import Field
+from rest_framework.response import Response
+from rest_framework.utils.urls import replace_query_param
+from rest_framework.views import APIView
+
+from accounts.models import User
+from api.policies import AlwaysJson
+from muster.specs import replies
+from muster.specs.document import Document
+from muster.specs.errors import Malformed, NotFound
+from muster.specs.fields import PositiveCount
+from muster.specs.parsing import parse_document
+
+LARGEST_PAGE = 1000
+
+Query = TypeVar("Query", bound=Document)
+Method = TypeVar("Method", bound=Callable[..., Response])
+
+
+class NoQuery(Document):
+    not_yet = {"dry_run": "A dry run"}
+
+    @classmethod
+    def explain_unknown_key(cls, key: str) -> str:
+        return super().explain_unknown_key(key) if key in cls.not_yet else "This route takes no parameters."
+
+
+class Paging(Document):
+    page: PositiveCount = 1
+    page_size: Annotated[int, Field(ge=1, le=LARGEST_PAGE)] = 100
+
+
+class Endpoint(APIView):
+    content_negotiation_class = AlwaysJson  # type: ignore[assignment]
+    http_method_names = ["get", "post", "put", "patch", "delete", "head"]
+
+    @property
+    def user(self) -> User:
+        assert isinstance(self.request.user, User)
+        return self.request.user
+
+    def initial(self, request: Any, *args: Any, **kwargs: Any) -> None:
+        super().initial(request, *args, **kwargs)
+        # A write that ignored ?dry_run=true would do the very thing that its caller meant to avoid.
+        if request.method not in ("GET", "HEAD"):
+            self.query(NoQuery)
+
+    def document(self) -> Any:
+        """JSON is YAML, so the content type does not matter, and `curl -d` works without one."""
+        return parse_document(self.request.body, settings.MUSTER_LIMITS)
+
+    def query(self, model: type[Query]) -> Query:
+        given = dict(self.request.query_params.lists())
+        if repeated := [key for key, values in given.items() if len(values) > 1]:
+            raise Malformed.at(repeated[0][:100], "This is given twice. Give it once.")
+        return model.parse({key: values[0] or None for key, values in given.items()})
+
+    def page(self, rows: Any, paging: Paging, describe: Callable[[Any], Iterable[replies.Reply]]) -> Response:
+        paginator, number = Paginator(rows, paging.page_size), paging.page
+        if number > paginator.num_pages:
+            raise NotFound.at("page", f"There is no page {number}. The last is {paginator.num_pages}.")
+        url = self.request.build_absolute_uri()
+        return Response(
+            {
+                "count": paginator.count,
+                "next": replace_query_param(url, "page", number + 1) if number < paginator.num_pages else None,
+                "previous": replace_query_param(url, "page", number - 1) if number > 1 else None,
+                "results": [row.model_dump(mode="json") for row in describe(paginator.page(number))],
+            }
+        )
+
+
+def answer(reply: replies.Reply | Sequence[replies.Reply], status: int = 200) -> Response:
+    if isinstance(reply, replies.Reply):
+        return Response(reply.model_dump(mode="json"), status)
+    return Response([one.model_dump(mode="json") for one in reply], status)
+
+
+def operation(
+    name: str,
+    reply: Any,
+    *,
+    status: int = 200,
+    body: Any = None,
+    query: type[Document] | None = None,
+    headers: Sequence[str] = (),
+) -> Callable[[Method], Method]:
+    """Describe a method in the OpenAPI schema. Its docstring is the description."""
+    properties = query.model_json_schema()["properties"] if query else {}
+    parameters = [
+        OpenApiParameter(key, schema, description=schema.get("description", ""))
+        for key, schema in properties.items()
+    ]
+    return extend_schema(
+        operation_id=name,
+        request=body and {"application/json": body, "application/yaml": body},
+        parameters=[*parameters, *(OpenApiParameter(header, str, "header") for header in headers)],
+        responses={status: reply, "4XX": replies.Error},
+    )
+
+
+def page_of(item: type[replies.Reply]) -> type[replies.Reply]:
+    """The reply type of a list, under a name that OpenAPI allows."""
+    return type(f"{item.__name__}Page", (replies.Page[item],), {"__module__": __name__})  # type: ignore[valid-type]

@@ -1,0 +1,50 @@
+from rest_framework.permissions import AllowAny
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from api.base import Endpoint, Paging, operation, page_of
+from clusters.models import Cluster
+from control.health import run_checks
+from control.inventory import describe_nodes, present_nodes
+from muster.specs import replies
+from muster.specs.fields import Text
+
+
+class NodesQuery(Paging):
+    cluster: Text | None = None
+
+
+class Nodes(Endpoint):
+    @operation("list_nodes", page_of(replies.Node), query=NodesQuery)
+    def get(self, request: Request) -> Response:
+        """Each device is `free`, `busy` with a job, or `external`: in use outside Muster."""
+        query, nodes = self.query(NodesQuery), present_nodes().select_related("cluster")
+        return self.page(nodes.filter(cluster__name=query.cluster) if query.cluster else nodes, query, describe_nodes)
+
+
+class Clusters(Endpoint):
+    @operation("list_clusters", page_of(replies.Cluster), query=Paging)
+    def get(self, request: Request) -> Response:
+        """The first is the default."""
+        return self.page(
+            Cluster.objects.filter(active=True),
+            self.query(Paging),
+            lambda clusters: (
+                replies.Cluster(name=c.name, submitter=c.submitter, state=c.state, machine=c.machine or None)
+                for c in clusters
+            ),
+        )
+
+
+class Health(Endpoint):
+    permission_classes = [AllowAny]
+
+    @operation("get_health", replies.Health)
+    def get(self, request: Request) -> Response:
+        """200 or 503, for anyone. Site admins also get the checks."""
+        checks = run_checks()
+        ok = all(check.ok for check in checks)
+        health = replies.Health(
+            status="ok" if ok else "failing", checks=checks if request.user.is_superuser else None
+        )
+        return Response(health.model_dump(exclude_none=True), 200 if ok else 503)

@@ -1,0 +1,76 @@
+from pydantic import RootModel
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from api.base import Endpoint, Paging, answer, operation, page_of
+from control.submit import submit
+from jobs.access import Viewer, cancel_job, find_job
+from jobs.describe import describe_event, describe_job, summarize_job
+from jobs.logs.reading import LogQuery, read_log
+from jobs.search import JobFilters
+from muster.specs import replies
+from muster.specs.job import JobSpec
+
+
+class JobsQuery(JobFilters, Paging):
+    pass
+
+
+class JobOrList(RootModel[JobSpec | list[JobSpec]]):
+    pass
+
+
+class Submitted(RootModel[replies.Job | list[replies.Job]]):
+    pass
+
+
+class Jobs(Endpoint):
+    @operation("list_jobs", page_of(replies.JobSummary), query=JobsQuery)
+    def get(self, request: Request) -> Response:
+        """Everyone's jobs, newest first."""
+        query, viewer = self.query(JobsQuery), Viewer(self.user)
+        return self.page(query.matching(), query, lambda jobs: (summarize_job(job, viewer) for job in jobs))
+
+    @operation("submit", Submitted, status=201, body=JobOrList, headers=["Idempotency-Key"])
+    def post(self, request: Request) -> Response:
+        """Submit a job, or a list of jobs: all of them or none. A repeated Idempotency-Key gets the same."""
+        data, viewer = self.document(), Viewer(self.user)
+        jobs = submit(data, self.user, idempotency_key=request.headers.get("Idempotency-Key"))
+        described = [describe_job(job, viewer) for job in jobs]
+        return answer(described if isinstance(data, list) else described[0], 201)
+
+
+class Job(Endpoint):
+    @operation("get_job", replies.Job)
+    def get(self, request: Request, job_id: int) -> Response:
+        """The spec and any error text are left out for those who may not read the logs."""
+        return answer(describe_job(find_job(job_id), Viewer(self.user)))
+
+
+class Cancel(Endpoint):
+    @operation("cancel_job", replies.Job)
+    def post(self, request: Request, job_id: int) -> Response:
+        """Safe to repeat. A job that runs is `stopping` until all its tasks are gone."""
+        viewer = Viewer(self.user)
+        return answer(describe_job(cancel_job(job_id, viewer), viewer))
+
+
+class Logs(Endpoint):
+    @operation("read_log", replies.Log, query=LogQuery)
+    def get(self, request: Request, job_id: int) -> Response:
+        """One page of one task's output. Pass `cursor` back until `done`."""
+        job = Viewer(self.user).managed_job(job_id, to="read the logs of")
+        return answer(read_log(job, self.query(LogQuery)))
+
+
+class Events(Endpoint):
+    @operation("list_events", page_of(replies.Event), query=Paging)
+    def get(self, request: Request, job_id: int) -> Response:
+        """What happened, when, by whom and why, oldest first."""
+        job = find_job(job_id)
+        trusted = Viewer(self.user).manages(job)
+        return self.page(
+            job.events.select_related("actor"),
+            self.query(Paging),
+            lambda events: (describe_event(event, trusted=trusted) for event in events),
+        )

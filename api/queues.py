@@ -1,0 +1,73 @@
+import re
+
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from api.base import Endpoint, Paging, answer, operation, page_of
+from control.quotas import describe_queues, edit_queue, replace_tree
+from muster.specs import replies
+from muster.specs.errors import Conflict
+from muster.specs.queues import QueuesDocument, QueueSettings
+from queues.edits import describe_change
+from queues.models import QueueChange
+from queues.tree import QueueTree
+
+
+def _tagged(response: Response, tree: QueueTree) -> Response:
+    response["ETag"] = f'"{tree.revision}"'
+    return response
+
+
+def _expected_revision(request: Request) -> int | None:
+    if (tag := request.headers.get("If-Match", "*").strip()) == "*":
+        return None
+    if match := re.fullmatch(r'(?:W/)?"?(\d{1,18})"?', tag, re.ASCII):
+        return int(match[1])
+    raise Conflict.at("If-Match", "This is not a revision of the queues. Send the ETag that a GET gave.")
+
+
+def _one_queue(tree: QueueTree, path: str) -> Response:
+    return _tagged(answer(describe_queues(tree, [tree.find(path)])[0]), tree)
+
+
+class Queues(Endpoint):
+    @operation("list_queues", page_of(replies.Queue), query=Paging)
+    def get(self, request: Request) -> Response:
+        """Parents first. `used` and the counts of jobs cover each queue's whole subtree."""
+        tree = QueueTree.load()
+        return self.page(list(tree.queues.values()), self.query(Paging), lambda rows: describe_queues(tree, rows))
+
+
+class Queue(Endpoint):
+    @operation("get_queue", replies.Queue)
+    def get(self, request: Request, path: str) -> Response:
+        """One queue. 'root.' is optional."""
+        return _one_queue(QueueTree.load(), path)
+
+    @operation("edit_queue", replies.Queue, body=QueueSettings, headers=["If-Match"])
+    def patch(self, request: Request, path: str) -> Response:
+        """Each key that is given replaces that setting, and null clears it."""
+        tree = edit_queue(path, self.document(), actor=self.user, if_revision=_expected_revision(request))
+        return _one_queue(tree, path)
+
+
+class Tree(Endpoint):
+    @operation("get_queue_tree", QueuesDocument)
+    def get(self, request: Request) -> Response:
+        """The queues document. Its ETag is the revision."""
+        tree = QueueTree.load()
+        return _tagged(Response(tree.as_data()), tree)
+
+    @operation("replace_queue_tree", QueuesDocument, body=QueuesDocument, headers=["If-Match"])
+    def put(self, request: Request) -> Response:
+        """Replace the whole tree, or nothing. A stale If-Match gets 409."""
+        tree = replace_tree(self.document(), actor=self.user, if_revision=_expected_revision(request))
+        return _tagged(Response(tree.as_data()), tree)
+
+
+class Changes(Endpoint):
+    @operation("list_queue_changes", page_of(replies.QueueChange), query=Paging)
+    def get(self, request: Request) -> Response:
+        """The audit log of the queues, newest first."""
+        changes = QueueChange.objects.select_related("revision__actor").order_by("-revision", "pk")
+        return self.page(changes, self.query(Paging), lambda rows: map(describe_change, rows))

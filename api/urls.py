@@ -1,0 +1,35 @@
+from csp.decorators import csp_update
+from django.urls import path, re_path
+from drf_spectacular.views import SpectacularAPIView, SpectacularSwaggerSplitView
+
+from api import clusters, errors, jobs, queues, users
+
+# Swagger UI sets styles inline.
+_viewer = csp_update({"style-src": ["'self'", "'unsafe-inline'"]})(
+    SpectacularSwaggerSplitView.as_view(url_name="api:schema")
+)
+
+app_name = "api"
+urlpatterns = [
+    path("jobs/", jobs.Jobs.as_view()),
+    path("jobs/<int:job_id>/", jobs.Job.as_view()),
+    path("jobs/<int:job_id>/cancel/", jobs.Cancel.as_view()),
+    path("jobs/<int:job_id>/logs/", jobs.Logs.as_view(), name="logs"),
+    path("jobs/<int:job_id>/events/", jobs.Events.as_view()),
+    path("queues/", queues.Queues.as_view()),
+    path("queues/<str:path>/", queues.Queue.as_view()),
+    path("queue-tree/", queues.Tree.as_view()),
+    path("queue-changes/", queues.Changes.as_view()),
+    path("clusters/", clusters.Clusters.as_view()),
+    path("nodes/", clusters.Nodes.as_view()),
+    path("health/", clusters.Health.as_view()),
+    path("me/", users.Me.as_view()),
+    path("users/", users.Users.as_view()),
+    path("users/<str:username>/", users.User.as_view()),
+    path("users/<str:username>/tokens/", users.Tokens.as_view()),
+    path("users/<str:username>/tokens/<str:token_id>/", users.Token.as_view()),
+    path("users/<str:username>/sign-in-link/", users.SignInLink.as_view()),
+    path("schema/", SpectacularAPIView.as_view(), name="schema"),
+    path("docs/", _viewer, name="docs"),
+    re_path("", errors.no_such_route),
+]

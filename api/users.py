@@ -1,0 +1,74 @@
+from django.conf import settings
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from accounts import models
+from accounts.documents import NewUser, UserChanges
+from accounts.links import sign_in_path
+from accounts.tokens import create_token, list_tokens, revoke_token
+from accounts.users import change_user, create_user, describe_user, require_admin, user_managed_by
+from api.base import Endpoint, Paging, answer, operation, page_of
+from muster.specs import replies
+
+
+class Users(Endpoint):
+    @operation("list_users", page_of(replies.User), query=Paging)
+    def get(self, request: Request) -> Response:
+        """For site admins."""
+        require_admin(self.user, "list users")
+        users = models.User.objects.prefetch_related("groups").order_by("username")
+        return self.page(users, self.query(Paging), lambda rows: map(describe_user, rows))
+
+    @operation("create_user", replies.User, status=201, body=NewUser)
+    def post(self, request: Request) -> Response:
+        """For site admins. A group exists as soon as someone is in it."""
+        return answer(describe_user(create_user(NewUser.parse(self.document()), actor=self.user)), 201)
+
+
+class Me(Endpoint):
+    @operation("get_me", replies.User)
+    def get(self, request: Request) -> Response:
+        """Whose token this is."""
+        return answer(describe_user(self.user))
+
+
+class User(Endpoint):
+    @operation("get_user", replies.User)
+    def get(self, request: Request, username: str) -> Response:
+        """For that user and site admins."""
+        return answer(describe_user(user_managed_by(self.user, username)))
+
+    @operation("change_user", replies.User, body=UserChanges)
+    def patch(self, request: Request, username: str) -> Response:
+        """Users may change their own password. The rest is for site admins."""
+        user = user_managed_by(self.user, username)
+        return answer(describe_user(change_user(user, UserChanges.parse(self.document()), actor=self.user)))
+
+
+class Tokens(Endpoint):
+    @operation("list_tokens", page_of(replies.Token), query=Paging)
+    def get(self, request: Request, username: str) -> Response:
+        """Their ids, never the tokens."""
+        return self.page(list_tokens(user_managed_by(self.user, username)), self.query(Paging), list)
+
+    @operation("create_token", replies.NewToken, status=201)
+    def post(self, request: Request, username: str) -> Response:
+        """The token is shown this once, and works until it is revoked."""
+        return answer(create_token(user_managed_by(self.user, username)), 201)
+
+
+class Token(Endpoint):
+    @operation("revoke_token", None, status=204)
+    def delete(self, request: Request, username: str, token_id: str) -> Response:
+        """It stops working at once."""
+        revoke_token(user_managed_by(self.user, username), token_id)
+        return Response(status=204)
+
+
+class SignInLink(Endpoint):
+    @operation("create_sign_in_link", replies.SignInLink, status=201)
+    def post(self, request: Request, username: str) -> Response:
+        """A link that signs the user in to the pages, once, within a day."""
+        path = sign_in_path(user_managed_by(self.user, username))
+        site = settings.MUSTER_PUBLIC_URL
+        return answer(replies.SignInLink(url=site + path if site else request.build_absolute_uri(path)), 201)

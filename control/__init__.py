@@ -1,0 +1,1 @@
+"""Whatever spans apps, or calls the scheduler or a submitter."""

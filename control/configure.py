@@ -1,0 +1,87 @@
+"""What a start of the server does to the database."""
+
+from contextlib import suppress
+from typing import Any
+
+from django.db import transaction
+from django.db.models import F
+from django.utils import timezone
+
+from accounts.models import User
+from clusters.models import Cluster, ClusterState
+from control.backends import close_submitters, common_settings
+from control.models import Lease
+from control.quotas import replace_tree
+from jobs.models import Attempt, Job
+from jobs.states import UNFINISHED
+from muster.specs.clusters import ClustersDocument
+from muster.specs.errors import Conflict, Malformed, Refusal, join_field
+from muster.submitters.registry import NOT_YET, BrokenPlugin, installed_names, load_submitter
+from queues.models import Revision
+from queues.tree import QueueTree
+
+FIRST_ADMIN = "admin"
+
+
+@transaction.atomic
+def ensure_admin_and_queue() -> User:
+    """The longest-standing site admin. The first start creates one, and `root.default`."""
+    if not Revision.current():
+        replace_tree({"queues": [{"name": "default"}]}, actor=None)
+    admin = User.objects.filter(is_superuser=True, is_active=True).order_by("pk").first()
+    return admin or User.objects.create_superuser(FIRST_ADMIN)
+
+
+def take_over() -> None:
+    """For a process that knows it is alone: whatever an earlier one had claimed is free at once."""
+    now = timezone.now()
+    with transaction.atomic():
+        Lease.objects.update(expires_at=now)
+        Attempt.objects.filter(cleaned=False, due_at__gt=now).update(due_at=now)
+
+
+@transaction.atomic
+def configure_clusters(data: Any) -> None:
+    entries: dict[str, dict[str, Any]] = {}
+    for position, entry in enumerate(ClustersDocument.parse(data).clusters):
+        try:
+            if (name := _checked_name(entry)) in entries:
+                raise Malformed.at("name", f"There are two clusters named {name}. Rename one.")
+        except Refusal as refusal:
+            raise refusal.under(join_field("clusters", position)) from None
+        entries[name] = entry
+    submitters = {name: common_settings(Cluster(settings=entry)).submitter for name, entry in entries.items()}
+    for cluster in Cluster.objects.filter(active=True):
+        if submitters.get(cluster.name) != cluster.submitter:
+            _check_unused(cluster)
+    Cluster.objects.update(active=False, state=ClusterState.UNKNOWN, fault="", revision=F("revision") + 1)
+    for position, (name, entry) in enumerate(entries.items()):
+        fields = {"submitter": submitters[name], "settings": entry, "position": position, "active": True}
+        Cluster.objects.update_or_create(name=name, defaults=fields)
+    close_submitters()
+
+
+def _checked_name(entry: dict[str, Any]) -> str:
+    common = common_settings(Cluster(settings=entry))
+    if common.submitter in NOT_YET and common.submitter not in installed_names():
+        raise Malformed.at("submitter", f"{common.submitter} is not supported yet. Use local or simulated.")
+    # A plugin that fails to load breaks its own cluster, which its observer reports, and nothing else.
+    with suppress(BrokenPlugin):
+        load_submitter(common.submitter).settings_model.parse(entry)
+    return common.name
+
+
+def _check_unused(cluster: Cluster) -> None:
+    unfinished = Job.objects.filter(cluster=cluster, state__in=UNFINISHED)
+    if job := unfinished.order_by("pk").first():
+        raise Conflict.at(
+            "",
+            f"The {cluster.submitter} cluster '{cluster.name}' is no longer listed, but has unfinished jobs, "
+            f"such as {job}. Start with the clusters file that lists it, and let them end or cancel them.",
+        )
+
+
+def queues_with_missing_clusters() -> list[tuple[str, str]]:
+    active = set(Cluster.objects.filter(active=True).values_list("name", flat=True))
+    named = ((path, queue.cluster) for path, queue in QueueTree.load().settings.items())
+    return [(path, cluster) for path, cluster in named if cluster and cluster not in active]

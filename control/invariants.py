@@ -1,0 +1,57 @@
+"""What must hold at every commit. The tests and the health check both ask here."""
+
+from collections.abc import Iterator
+
+from django.db import transaction
+from django.db.models import Count, Q
+
+from clusters.models import Cluster, Node
+from jobs.models import Attempt, Job, Task
+from jobs.states import PLACED
+from jobs.usage import live_allocations, used_by
+from muster.specs.quantities import format_amount, format_figure, format_resources
+
+
+@transaction.atomic
+def violations() -> list[str]:
+    return [*_over_allocated(), *_partly_placed(), *_held_without_a_place(), *_unknown_to_us()]
+
+
+def _over_allocated() -> Iterator[str]:
+    holders = live_allocations().exclude(device=None).values_list("node__name", "resource", "device__address")
+    for node, kind, address, count in holders.annotate(count=Count("pk")).filter(count__gt=1):
+        yield f"{kind} {address} on {node} is held {count} times."
+    used = used_by("node_id")
+    for node in Node.objects.in_bulk([node_id for (node_id,) in used]).values():
+        for resource, capacity in node.capacity.items():
+            if (amount := used[node.pk,][resource]) > capacity:
+                given, has = format_amount(resource, amount), format_figure(resource, capacity)
+                yield f"{node} has given out {given}, but has {has}."
+
+
+def _partly_placed() -> Iterator[str]:
+    live_tasks = Count("attempts__tasks", filter=Q(attempts__finished_at=None))
+    for job in Job.objects.filter(state__in=PLACED).select_related("job_class").annotate(placed=live_tasks):
+        if job.placed != (wanted := sum(role["replicas"] for role in job.job_class.roles)):
+            yield f"{job} is {job.state} with {job.placed} of its {wanted} tasks placed."
+    held = used_by("task_id")
+    live = Task.objects.filter(attempt__cleaned=False, attempt__finished_at=None, gone=False)
+    for task in live.select_related("attempt"):
+        if dict(holds := held[task.pk,]) != task.size:
+            needs = format_resources(task.size)
+            yield f"{task} of job {task.attempt.job_id} holds {format_resources(holds)}, but needs {needs}."
+
+
+def _held_without_a_place() -> Iterator[str]:
+    stale = live_allocations().filter(~Q(job__state__in=PLACED) | Q(task__attempt__finished_at__isnull=False))
+    for job in Job.objects.filter(pk__in=stale.values("job")):
+        yield f"{job} is {job.state}, and holds resources that it should have given back."
+    unfinished = Attempt.objects.filter(cleaned=False, finished_at=None)
+    for attempt in unfinished.exclude(job__state__in=PLACED).select_related("job"):
+        yield f"{attempt.job} is {attempt.job.state}, but its attempt {attempt.number} has not finished."
+
+
+def _unknown_to_us() -> Iterator[str]:
+    for cluster in Cluster.objects.filter(active=True):
+        for key in cluster.orphans:
+            yield f"The cluster {cluster} has tasks under {key}, which belong to no open attempt."

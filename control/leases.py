@@ -1,0 +1,53 @@
+"""One holder at a time. A holder that froze is replaced, and its late commits fail."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Self
+
+from django.db import transaction
+from django.db.models import QuerySet
+from django.utils import timezone
+
+from control.models import Lease
+
+TERM = timedelta(seconds=30)
+
+
+class LeaseLost(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Hold:
+    name: str
+    epoch: int
+
+    @classmethod
+    def acquire(cls, name: str) -> Self | None:
+        with transaction.atomic():
+            now = timezone.now()
+            lease, _ = Lease.objects.select_for_update().get_or_create(name=name, defaults={"expires_at": now})
+            lease.wanted = lease.expires_at > now
+            if not lease.wanted:
+                lease.epoch, lease.expires_at = lease.epoch + 1, now + TERM
+            lease.save()
+            return None if lease.wanted else cls(name, lease.epoch)
+
+    def renew(self) -> None:
+        """Every transaction that writes under the lease starts with this."""
+        if not self._row().update(expires_at=timezone.now() + TERM):
+            raise LeaseLost(self.name)
+
+    def release(self) -> None:
+        self._row().update(expires_at=timezone.now())
+
+    def release_unless_wanted(self) -> bool:
+        """False if the work was asked for meanwhile, and so the holder has to do it once more."""
+        with transaction.atomic():
+            if self._row().filter(wanted=True).update(wanted=False):
+                return False
+            self.release()
+            return True
+
+    def _row(self) -> QuerySet[Lease]:
+        return Lease.objects.filter(name=self.name, epoch=self.epoch)

@@ -1,0 +1,150 @@
+"""The loop that watches one cluster. It only reads the back end, and turns what it sees into transitions."""
+
+import logging
+import threading
+import time
+from collections.abc import Mapping, Sequence
+
+from django.db import connection, transaction
+from django.utils import timezone
+
+import bus
+from clusters.models import Cluster, ClusterState
+from control.backends import submitter_for
+from control.inventory import replan, store_nodes
+from control.leases import Hold, LeaseLost
+from control.reports import Report, apply_report
+from control.shipping import Shipment, ship_logs
+from jobs.models import Attempt
+from muster.submitters.protocol import NodeReport, Observation, Submitter
+from muster.submitters.registry import BrokenPlugin
+
+ROUND_SECONDS = 0.25
+IDLE_ROUND_SECONDS = 1
+NODE_SECONDS = 2
+HEARTBEAT_SECONDS = 5
+RETRY_SECONDS = 2
+
+logger = logging.getLogger(__name__)
+
+
+class Observer:
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster = cluster
+        self._hold: Hold | None = None
+        self._applied: dict[int, Report] = {}
+        self._nodes: Sequence[NodeReport] | None = None
+        self._nodes_due = self._heartbeat_due = 0.0
+
+    def run(self, stopping: threading.Event) -> None:
+        try:
+            while not stopping.is_set():
+                try:
+                    if (pause := self.look()) is None:
+                        stopping.wait(RETRY_SECONDS)
+                    elif pause:
+                        submitter_for(self.cluster).wait(pause)
+                except Exception:
+                    logger.exception("Observing the cluster %s failed, and will be repeated.", self.cluster)
+                    stopping.wait(RETRY_SECONDS)
+            if self._hold:
+                self._hold.release()
+        finally:
+            connection.close()
+
+    def look(self) -> float | None:
+        """One round. Returns how long to wait for news, or None if the back end could not be watched."""
+        if not self._hold:
+            self._applied, self._nodes, self._nodes_due = {}, None, 0.0
+            self._hold = Hold.acquire(f"observer.{self.cluster.name}")
+        if not self._hold:
+            return None
+        try:
+            return self._look(self._hold)
+        except LeaseLost:
+            self._hold = None
+            return None
+
+    def _look(self, hold: Hold) -> float | None:
+        open_attempts = list(Attempt.objects.filter(cleaned=False, job__cluster=self.cluster).order_by("pk"))
+        began = timezone.now()
+        try:
+            submitter = submitter_for(self.cluster)
+            listing = submitter.observe()
+            nodes = self._fresh_nodes(submitter)
+        except BrokenPlugin as error:
+            self._note_state(hold, state=ClusterState.BROKEN, fault=str(error))
+            return None
+        except Exception as error:
+            self._note_state(hold, state=ClusterState.DOWN, fault=str(error) or repr(error))
+            return None
+        # Logs go first, so that whoever hears of an exit can already read what led to it.
+        shipment = ship_logs(self.cluster, submitter, listing, hold)
+        self._apply({a: _report(a, listing, shipment, began.timestamp()) for a in open_attempts}, hold)
+        if nodes != self._nodes:
+            with transaction.atomic():
+                hold.renew()
+                store_nodes(self.cluster, nodes)
+            self._nodes = nodes
+        self._note_state(
+            hold,
+            state=ClusterState.UP,
+            fault="",
+            simulated=submitter.simulated,
+            machine=submitter.machine() or "",
+            orphans=_orphans(listing.keys() - {attempt.key for attempt in open_attempts}),
+        )
+        return 0 if shipment.backlog else ROUND_SECONDS if listing or open_attempts else IDLE_ROUND_SECONDS
+
+    def _fresh_nodes(self, submitter: Submitter) -> Sequence[NodeReport]:
+        if self._nodes is not None and time.monotonic() < self._nodes_due:
+            return self._nodes
+        self._nodes_due = time.monotonic() + NODE_SECONDS
+        return submitter.nodes()
+
+    def _apply(self, reports: Mapping[Attempt, Report], hold: Hold) -> None:
+        applied = {a.pk: report for a, report in reports.items() if self._applied.get(a.pk) == report}
+        if news := [attempt for attempt in reports if attempt.pk not in applied]:
+            with transaction.atomic():
+                hold.renew()
+                for attempt in news:
+                    try:
+                        with transaction.atomic():
+                            apply_report(attempt.job_id, attempt.pk, reports[attempt])
+                        applied[attempt.pk] = reports[attempt]
+                    except Exception:
+                        # One attempt that raises must not jam the others.
+                        logger.exception("The report on %s could not be applied.", attempt)
+        self._applied = applied
+
+    def _note_state(self, hold: Hold, **fields: object) -> None:
+        changed = {name for name, value in fields.items() if getattr(self.cluster, name) != value}
+        if not changed and time.monotonic() < self._heartbeat_due:
+            return
+        with transaction.atomic():
+            hold.renew()
+            Cluster.objects.filter(pk=self.cluster.pk).update(**fields, observed_at=timezone.now())
+            if "state" in changed:
+                replan(self.cluster)
+            if fields.get("orphans"):
+                bus.nudge(bus.Work.CLEAR_ORPHANS, self.cluster.pk)
+        if "fault" in changed:
+            logger.warning("The cluster %s is %s. %s", self.cluster, fields["state"], fields["fault"])
+        self.cluster.refresh_from_db()
+        self._heartbeat_due = time.monotonic() + HEARTBEAT_SECONDS
+
+
+def _report(attempt: Attempt, listing: Mapping[str, Observation], shipment: Shipment, began: float) -> Report:
+    return Report(
+        tasks=listing.get(attempt.key, {}),
+        launched=attempt.launched_at is not None,
+        stop_sent=attempt.stop_sent_at is not None,
+        overdue=attempt.deadline is not None and attempt.deadline.timestamp() <= began,
+        logs_drained=frozenset(shipment.drained[attempt.key]),
+    )
+
+
+def _orphans(unexpected: set[str]) -> list[str]:
+    # An attempt placed since the round began is in the listing, and is no orphan.
+    placed_since = Attempt.objects.filter(key__in=unexpected, cleaned=False).values_list("key", flat=True)
+    return sorted(unexpected - set(placed_since))

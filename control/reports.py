@@ -1,0 +1,168 @@
+"""What a back end's report means for one attempt."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+
+from django.utils import timezone
+
+import bus
+from control.backends import common_settings
+from control.failures import explain_exit
+from jobs import attempts
+from jobs.models import Attempt, Log, Task
+from jobs.states import Move, Outcome, TaskState
+from jobs.transitions import Reason, record
+from muster.specs.durations import format_duration
+from muster.specs.frameworks import FRAMEWORKS
+from muster.submitters.protocol import Cause, Exit, Observation
+
+# When the deciding task succeeds, its peers are usually a moment from ending by themselves.
+LINGER_SECONDS = 5
+_TASK_FIELDS = ["state", "run", "started_at", "exit_code", "gone"]
+
+
+@dataclass(frozen=True)
+class Report:
+    """One attempt in one listing. A task's absence counts only against what was known before it began."""
+
+    tasks: Observation
+    launched: bool
+    stop_sent: bool
+    overdue: bool
+    logs_drained: frozenset[str]
+
+
+def apply_report(job_id: int, attempt_id: int, report: Report) -> None:
+    """Call it in a transaction."""
+    attempt = attempts.lock_job(job_id).attempts.get(pk=attempt_id)
+    tasks = list(attempt.tasks.all())
+    if not attempt.finished_at:
+        _Progress(attempt, tasks, report).advance()
+    complete = [task for task in tasks if task.gone and task.name in report.logs_drained]
+    if Log.objects.filter(task__in=complete, done=False).update(done=True):
+        bus.broadcast(bus.log_topic(job_id))
+    if attempt.finished_at and not attempt.tasks.filter(log__done=False).exists():
+        attempts.make_due(attempt)
+
+
+class _Progress:
+    def __init__(self, attempt: Attempt, tasks: list[Task], report: Report) -> None:
+        self.attempt, self.job, self.spec = attempt, attempt.job, attempt.job.spec
+        self.tasks, self.report = tasks, report
+
+    def advance(self) -> None:
+        attempt, was_decided = self.attempt, bool(self.attempt.outcome)
+        before = [[getattr(task, field) for field in _TASK_FIELDS] for task in self.tasks]
+        self._note_starts()
+        self._note_exits()
+        self._note_departures()
+        if not attempt.outcome and self.report.overdue:
+            self._enforce_deadline()
+        for task, old in zip(self.tasks, before, strict=True):
+            if old != [getattr(task, field) for field in _TASK_FIELDS]:
+                task.save(update_fields=_TASK_FIELDS)
+                bus.broadcast(bus.job_topic(self.job.pk))
+        if not attempt.outcome:
+            attempts.release([task for task in self.tasks if task.gone])
+        elif all(task.gone for task in self.tasks):
+            attempts.finish(attempt)
+        elif not was_decided:
+            linger = min(self.spec.grace, LINGER_SECONDS) if attempt.outcome == Outcome.SUCCEEDED else 0
+            attempts.stop(attempt, after=timedelta(seconds=linger))
+
+    def _note_starts(self) -> None:
+        for task in self.tasks:
+            seen = self.report.tasks.get(task.name)
+            if task.state == TaskState.STARTING and seen and seen.run == task.run and seen.started_at:
+                task.state = TaskState.RUNNING
+                task.started_at = task.started_at or datetime.fromtimestamp(seen.started_at, UTC)
+        starts = [task.started_at for task in self.tasks if task.started_at]
+        if len(starts) == len(self.tasks) and not self.attempt.started_at and not self.attempt.outcome:
+            attempts.mark_started(self.attempt, max(starts))
+
+    def _note_exits(self) -> None:
+        ends = [(task, end) for task in self.tasks if not task.has_ended and (end := self._exit_of(task))]
+        deciding = FRAMEWORKS[self.spec.framework].deciding_roles(self.spec)
+        awaited = {t.name for t in self.tasks if t.role in deciding and t.state != TaskState.SUCCEEDED}
+        # Those that would be restarted come last: by then there may be nothing to restart them for.
+        for task, end in sorted(ends, key=lambda pair: (self._would_restart(*pair), pair[1].at)):
+            if not self.attempt.outcome and self._would_restart(task, end):
+                self._restart_once_gone(task, end)
+                continue
+            task.state, task.exit_code = self._state_after(end), end.code
+            awaited.discard(task.name)
+            if self.attempt.outcome:
+                continue
+            if task.state != TaskState.SUCCEEDED:
+                self._give_up(task, end)
+            elif not awaited:
+                reason = Reason(self._success(deciding))
+                attempts.decide(self.attempt, Outcome.SUCCEEDED, Move.SUCCEED, reason, exit_code=0)
+
+    def _exit_of(self, task: Task) -> Exit | None:
+        seen, now = self.report.tasks.get(task.name), timezone.now().timestamp()
+        if seen and seen.run == task.run:
+            return seen.exit
+        if self.report.stop_sent:
+            return Exit(cause=Cause.STOPPED, at=now)
+        if not seen and self.report.launched:
+            return Exit(cause=Cause.LOST, at=now, message="its cluster no longer lists it")
+        return None
+
+    def _state_after(self, end: Exit) -> TaskState:
+        if end.cause == Cause.LOST:
+            return TaskState.LOST
+        if end.cause == Cause.EXITED and end.code == 0:
+            return TaskState.SUCCEEDED
+        if end.cause == Cause.STOPPED or self.attempt.outcome == Outcome.SUCCEEDED:
+            return TaskState.STOPPED
+        return TaskState.FAILED
+
+    def _would_restart(self, task: Task, end: Exit) -> bool:
+        role, code = self.spec.roles[task.role], end.code or 0
+        wanted = {"never": False, "on_failure": code != 0, "on_signal": code >= 128, "always": True}
+        return end.cause == Cause.EXITED and task.run < role.max_restarts and wanted[role.restart]
+
+    def _restart_once_gone(self, task: Task, end: Exit) -> None:
+        if self.report.tasks[task.name].gone:
+            task.run, task.state = task.run + 1, TaskState.STARTING
+            opening = f"Restart {task.run} of {self.spec.roles[task.role].max_restarts}: "
+            record(self.job, "task_restarted", _prefixed(opening, explain_exit(task.name, end)))
+            attempts.make_due(self.attempt)
+
+    def _give_up(self, task: Task, end: Exit) -> None:
+        reason = explain_exit(task.name, end)
+        if end.cause in (Cause.LOST, Cause.STOPPED):
+            attempts.decide(self.attempt, Outcome.NODE_LOST, Move.REQUEUE, reason)
+        elif end.cause == Cause.EXITED and self.job.retries_used < self.spec.retries:
+            reason = _prefixed(f"Retry {self.job.retries_used + 1} of {self.spec.retries}: ", reason)
+            attempts.decide(self.attempt, Outcome.FAILED, Move.REQUEUE, reason, exit_code=end.code)
+        else:
+            attempts.decide(self.attempt, Outcome.FAILED, Move.FAIL, reason, exit_code=end.code)
+
+    def _success(self, deciding: set[str]) -> str:
+        names = [task.name for task in self.tasks if task.role in deciding]
+        return f"{names[0] if len(names) == 1 else f'All {len(names):,} tasks'} exited with code 0."
+
+    def _note_departures(self) -> None:
+        for task in self.tasks:
+            if task.has_ended and not task.gone:
+                seen = self.report.tasks.get(task.name)
+                task.gone = seen.gone if seen and seen.run == task.run else self.report.stop_sent
+
+    def _enforce_deadline(self) -> None:
+        # The start that this report brought has replaced the deadline that was overdue.
+        if not self.attempt.deadline or self.attempt.deadline > timezone.now():
+            return
+        if self.attempt.started_at:
+            reason = Reason(f"It reached its time limit of {format_duration(self.spec.time_limit or 0)}.")
+            attempts.decide(self.attempt, Outcome.TIME_LIMIT, Move.FAIL, reason)
+        else:
+            late = attempts.count_tasks(sum(not task.started_at for task in self.tasks))
+            timeout = format_duration(common_settings(self.job.cluster).start_timeout)
+            reason = Reason(f"{late} had not started after {timeout}, so the gang was taken back.")
+            attempts.decide(self.attempt, Outcome.START_TIMEOUT, Move.REQUEUE, reason)
+
+
+def _prefixed(opening: str, reason: Reason) -> Reason:
+    return Reason(opening + reason.public, reason.private and opening + reason.private)

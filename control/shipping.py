@@ -1,0 +1,75 @@
+"""Copying tasks' output from a back end into kept logs, a bounded amount at a time."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from django.db import transaction
+
+import bus
+from clusters.models import Cluster
+from control.leases import Hold
+from jobs.logs.writing import LogWriter
+from jobs.models import Log
+from muster.specs.job import task_name
+from muster.specs.quantities import MIB
+from muster.submitters.protocol import Observation, Submitter, TaskReport
+
+# For each task in one round. A task that prints without end must not hold up everyone's exits.
+WHILE_RUNNING = MIB
+ONCE_GONE = 8 * MIB
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Shipment:
+    drained: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    """For each key, the tasks that have nothing more to read."""
+    backlog: bool = False
+
+
+def ship_logs(
+    cluster: Cluster, submitter: Submitter, listing: Mapping[str, Observation], hold: Hold
+) -> Shipment:
+    shipment, writers = Shipment(), []
+    open_logs = Log.objects.filter(done=False, task__attempt__job__cluster=cluster)
+    rows = open_logs.values_list("pk", "task__attempt__key", "task__role", "task__index", "source_cursor")
+    for log_id, key, role, index, cursor in list(rows):
+        name = task_name(role, index)
+        if not (seen := listing.get(key, {}).get(name)):
+            shipment.drained[key].add(name)
+        elif seen.gone or seen.log_end != cursor:
+            writer = LogWriter(Log.objects.select_related("task__attempt").get(pk=log_id))
+            try:
+                caught_up = _copy(submitter, writer, seen)
+            except Exception as error:
+                logger.warning("The log of %s in %s could not be copied yet: %r", name, key, error)
+                continue
+            if writer.changed:
+                writers.append(writer)
+            if seen.gone and caught_up:
+                shipment.drained[key].add(name)
+            shipment.backlog |= seen.gone and not caught_up
+    if writers:
+        with transaction.atomic():
+            hold.renew()
+            for writer in writers:
+                writer.commit()
+                bus.broadcast(bus.log_topic(writer.log.task.attempt.job_id))
+    return shipment
+
+
+def _copy(submitter: Submitter, writer: LogWriter, seen: TaskReport) -> bool:
+    """True if it reached the end."""
+    task, room = writer.log.task, ONCE_GONE if seen.gone else WHILE_RUNNING
+    while room > 0:
+        page = submitter.logs(task.attempt.key, task.name, writer.log.source_cursor or None, room)
+        writer.append(page.data, cursor=page.cursor, skipped=page.skipped)
+        if not page.data or page.cursor == seen.log_end:
+            if seen.gone:
+                writer.seal()
+            return True
+        room -= len(page.data)
+    return False

@@ -1,0 +1,45 @@
+"""The Celery tasks. Each is short, and safe to run late, twice or not at all."""
+
+from datetime import timedelta
+
+from celery import shared_task
+from django.utils import timezone
+
+import bus
+from control import driver, scheduling
+from control.models import Lease
+from jobs.models import Attempt, Job
+from jobs.states import State
+
+SWEEP_SECONDS = 1
+BUSY_PASS_INTERVAL = timedelta(seconds=3)
+# Passes go on when nothing waits, because the health check takes them as the sign of a live worker.
+IDLE_PASS_INTERVAL = timedelta(seconds=10)
+
+
+@shared_task(name=bus.Work.SCHEDULE.value)
+def schedule() -> None:
+    scheduling.run_passes()
+
+
+@shared_task(name=bus.Work.DRIVE.value)
+def drive(attempt_id: int) -> None:
+    driver.drive(attempt_id)
+
+
+@shared_task(name=bus.Work.CLEAR_ORPHANS.value)
+def clear_orphans(cluster_id: int) -> None:
+    driver.clear_orphans(cluster_id)
+
+
+@shared_task(name=bus.Work.SWEEP.value)
+def sweep() -> None:
+    """Find whatever is due, whether or not a message said so."""
+    now = timezone.now()
+    for attempt_id in Attempt.objects.filter(cleaned=False, due_at__lte=now).values_list("pk", flat=True):
+        bus.nudge(bus.Work.DRIVE, attempt_id)
+    queued = Job.objects.filter(state=State.QUEUED)
+    interval = BUSY_PASS_INTERVAL if queued.exists() else IDLE_PASS_INTERVAL
+    last_pass = Lease.objects.filter(name=scheduling.LEASE).values_list("expires_at", flat=True).first()
+    if not last_pass or last_pass + interval <= now or queued.filter(not_before__range=(last_pass, now)):
+        bus.nudge(bus.Work.SCHEDULE)
