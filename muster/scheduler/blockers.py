@@ -74,7 +74,7 @@ def what_blocks(
     blockers = [_short_of_quota(request, bound) for bound in quota.exceeded(request)]
     cluster = snapshot.clusters[request.cluster]
     if cluster.outage or not rooms:
-        why = cluster.outage or "it has no node that is up"
+        why = cluster.outage.rstrip(".") or "it has no node that is up"
         message = f"The cluster {request.cluster} cannot start jobs: {why}."
         return [Blocker(kind="cluster_down", message=message), *blockers]
     if not arrange(request, rooms):
@@ -82,7 +82,8 @@ def what_blocks(
         # Someone on a GPU is no reason for a job that lacks only memory.
         kinds = [blocker.resource for blocker in lacking if blocker.resource] or list(request.ask)
         blockers += [*_used_outside(request, cluster, kinds), *lacking]
-    return blockers
+    # The snapshot may have listed fewer of the class's jobs than could start.
+    return blockers or [Blocker(kind="behind", message="Waits its turn behind older jobs.")]
 
 
 def _short_of_quota(request: Request, bound: Bound) -> Blocker:

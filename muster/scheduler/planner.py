@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from muster.scheduler.blockers import what_blocks
@@ -12,6 +12,8 @@ from muster.scheduler.rooms import Room, rooms_now
 from muster.scheduler.snapshot import Holding, Request, Snapshot, WaitingClass, WaitingJob
 from muster.specs.launch import Member
 from muster.specs.replies import Blocker
+
+_Entry = tuple[WaitingJob, WaitingClass]
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,14 @@ def plan(snapshot: Snapshot) -> Plan:
     starts: list[Start] = []
     started: Counter[int] = Counter()
     blocked: set[int] = set()
-    for job, waiting in _in_order(snapshot.waiting):
+
+    def can_start(waiting: WaitingClass) -> bool:
+        request = waiting.request
+        if waiting.id in blocked or quota.exceeded(request) or not arrange(request, rooms[request.cluster]):
+            blocked.add(waiting.id)
+        return waiting.id not in blocked
+
+    for job, waiting in _in_order(snapshot.waiting, can_start):
         request = waiting.request
         if waiting.id in blocked:
             continue
@@ -68,14 +77,20 @@ def most_that_could_start(snapshot: Snapshot, requests: Sequence[tuple[Request, 
     ]
 
 
-def _in_order(classes: Sequence[WaitingClass]) -> Iterator[tuple[WaitingJob, WaitingClass]]:
+def _in_order(classes: Sequence[WaitingClass], can_start: Callable[[WaitingClass], bool]) -> Iterator[_Entry]:
     """Each queue lines up by priority, then age. Among queues, the one whose head is oldest goes next."""
-    lines: defaultdict[str, list[tuple[WaitingJob, WaitingClass]]] = defaultdict(list)
+    lines: defaultdict[str, list[_Entry]] = defaultdict(list)
     for waiting in classes:
         lines[waiting.request.queue] += [(job, waiting) for job in waiting.jobs]
-    for line in lines.values():
+
+    def heads(line: list[_Entry]) -> Iterator[_Entry]:
         line.sort(key=lambda entry: (-entry[1].request.priority, entry[0].id))
-    return heapq.merge(*lines.values(), key=lambda entry: entry[0].id)
+        for job, waiting in line:
+            # A young job that is ahead by priority, and blocked, would make older ones miss their turn.
+            if waiting.request.priority == line[-1][1].request.priority or can_start(waiting):
+                yield job, waiting
+
+    return heapq.merge(*map(heads, lines.values()), key=lambda entry: entry[0].id)
 
 
 def _place(request: Request, job: WaitingJob, rooms: Sequence[Room]) -> list[Member] | None:
