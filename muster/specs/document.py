@@ -1,12 +1,21 @@
 """The base of every document: unknown keys are refused, and errors name the field and the fix."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, ValidatorFunctionWrapHandler, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    ValidationError,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    model_validator,
+)
 from pydantic_core import ErrorDetails
 
-from muster.specs.errors import Malformed, Problem, join_field, suggest
+from muster.specs.errors import MAX_PROBLEMS, Malformed, Problem, join_field, suggest
 
 _PLAIN_MESSAGES = {
     "missing": "This is required.",
@@ -30,16 +39,25 @@ class InvalidParts(ValueError):
         self.problems = problems
 
 
+@dataclass
+class _Tally:
+    """How many problems one document has shown so far."""
+
+    found: int = 0
+
+
 class Document(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     not_yet: ClassVar[Mapping[str, str]] = {}
     """Keys of features that this version lacks, each with what the feature is."""
+    never_blank: ClassVar[Mapping[str, str]] = {}
+    """Keys that are ambiguous when left empty, each with what to write instead."""
 
     @classmethod
     def parse(cls, data: Any) -> Self:
         try:
-            return cls.model_validate(data)
+            return cls.model_validate(data, context=_Tally())
         except ValidationError as error:
             raise Malformed(*_problems(error)) from None
 
@@ -55,20 +73,32 @@ class Document(BaseModel):
 
     @model_validator(mode="wrap")
     @classmethod
-    def _check_keys(cls, data: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    def _check_keys(cls, data: Any, validate: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
         if not isinstance(data, dict):
             return validate(data)
-        unknown = [str(key) for key in data if key not in cls.model_fields]
+        tally = info.context if isinstance(info.context, _Tally) else _Tally()
+        # Explaining each of a megabyte of mistakes would take many seconds, and only the first are shown.
+        if (found_before := tally.found) > MAX_PROBLEMS:
+            raise InvalidParts
+        fields = cls.model_fields
+        unknown = [str(key) for key in data if key not in fields]
         problems = [Problem(printable(key[:100]), cls.explain_unknown_key(key)) for key in unknown[:20]]
-        # A key left empty means the same as one left out.
-        known = {key: value for key, value in data.items() if key in cls.model_fields and value is not None}
+        problems += [
+            Problem(key, f"This has no value. {advice}")
+            for key, advice in cls.never_blank.items()
+            if key in data and data[key] is None
+        ]
+        # Any other key left empty means the same as one left out.
+        known = {key: value for key, value in data.items() if key in fields and value is not None}
         try:
             document = validate(known)
         except ValidationError as error:
-            problems += _problems(error)
-        if problems:
-            raise InvalidParts(*problems)
-        return document
+            problems += islice(_problems(error), MAX_PROBLEMS + 1)
+        else:
+            if not problems:
+                return document
+        tally.found = found_before + len(problems)
+        raise InvalidParts(*problems)
 
 
 def printable(text: str) -> str:

@@ -5,13 +5,13 @@ import re
 from muster.specs.errors import quoted
 
 _SECONDS_IN = {"d": 86400, "h": 3600, "m": 60, "s": 1}
-_NUMBER = r"(\d{1,12}(?:\.\d{1,20})?)"
+_NUMBER = r"((?:\d{1,12}(?:\.\d{1,20})?|\.\d{1,20})(?:e[+-]?\d{1,2})?)"
 _WITH_UNITS = re.compile("".join(rf"(?:{_NUMBER}\s*{unit}\s*)?" for unit in _SECONDS_IN), re.ASCII)
 LONGEST = 3650 * 86400
 
 
 def parse_duration(value: object) -> int | float:
-    text = str(value).strip().lower() if isinstance(value, str | int | float) else ""
+    text = " ".join(str(value).lower().split()) if isinstance(value, str | int | float) else ""
     sign, text = (-1, text[1:]) if text.startswith("-") else (1, text)
     match = _WITH_UNITS.fullmatch(text + "s" if re.fullmatch(_NUMBER, text) else text)
     if not text or not match:
@@ -27,7 +27,8 @@ def format_duration(seconds: float) -> str:
     """The two largest units: '1h 30m'."""
     if seconds < 60:
         return f"{round(seconds, 1):g}s"
-    left, parts = int(seconds), []
+    left = int(seconds)
+    parts: list[str] = []
     for unit, size in _SECONDS_IN.items():
         count, left = divmod(left, size)
         if count or parts:

@@ -22,7 +22,8 @@ class Refusal(Exception):
 
     def __init__(self, *problems: Problem) -> None:
         self.problems = problems[:MAX_PROBLEMS]
-        more = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
+        others = "many" if len(problems) > MAX_PROBLEMS else len(problems) - 1
+        more = f" (and {others} more)" if others else ""
         super().__init__(f"{problems[0]}{more}")
 
     @classmethod

@@ -92,7 +92,7 @@ class JobSpec(Document):
     image: Line | None = None
     command: Command | None = None
     env: Environment = {}
-    workdir: Text | None = None
+    workdir: Line | None = None
     priority: Integer = 0
     time_limit: TimeLimit = None
     retries: Count = 0

@@ -5,6 +5,7 @@ Scalars keep the text that was typed, and the document's schema gives them their
 """
 
 import json
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,6 +16,14 @@ from muster.specs.limits import Limits, how_to_raise
 from muster.specs.quantities import format_bytes
 
 _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
+_NO_TAGS = "YAML tags are not supported. Quote text that starts with '!'."
+_NO_BREAK_SPACE = "Replace each no-break space, as copied from a web page, with a plain one."
+# The parser's own words do not name these causes, so they are looked for where it stopped.
+_FIXES_BY_SIGHT = {
+    rb"```": "Remove the ``` lines around the document.",
+    rb"\xc2\xa0": _NO_BREAK_SPACE,
+    rb"(^|\s)//": "Start a comment with #, not //.",
+}
 
 
 def parse_document(content: bytes, limits: Limits) -> Any:
@@ -43,7 +52,9 @@ def _too_deep(limits: Limits) -> Malformed:
 
 def _load_json(content: bytes, limits: Limits) -> Any:
     try:
-        data = json.loads(content, parse_int=str, parse_float=str, object_pairs_hook=_without_repeats)
+        data = json.loads(
+            content, parse_int=str, parse_float=str, parse_constant=str, object_pairs_hook=_without_repeats
+        )
     except RecursionError:
         raise _too_deep(limits) from None
     level = [data]
@@ -77,11 +88,15 @@ class _TextLoader(yaml.CSafeLoader):
 def _load_yaml(content: bytes, limits: Limits) -> list[Any]:
     try:
         _check_events(yaml.parse(content, _TextLoader), limits)
+        documents = []
         for root in yaml.compose_all(content, _TextLoader):
             _check_keys(root)
-        return list(yaml.load_all(content, _TextLoader))
+            documents.append(yaml.constructor.SafeConstructor().construct_document(root))
+        return documents
     except yaml.MarkedYAMLError as error:
-        raise _syntax_error(error) from None
+        raise _syntax_error(error, content) from None
+    except UnicodeDecodeError:  # libyaml lets through some bad %-escapes in a tag.
+        raise Malformed.at("", _NO_TAGS) from None
     except yaml.reader.ReaderError as error:
         message = f"Byte {error.position} is not text ({error.reason}). Save the file as UTF-8."
         raise Malformed.at("", message) from None
@@ -89,13 +104,13 @@ def _load_yaml(content: bytes, limits: Limits) -> list[Any]:
 
 def _check_events(events: Iterable[yaml.Event], limits: Limits) -> None:
     """Measure the document as if its aliases were expanded, before anything expands them."""
-    size = 0
+    size, has_aliases = 0, False
     anchored: dict[str | None, tuple[int, int]] = {}
     open_collections: list[tuple[str | None, int]] = []
     heights = [0]
     for event in events:
         if getattr(event, "tag", None) not in (None, "tag:yaml.org,2002:str"):
-            raise _at_line(event.start_mark, "YAML tags are not supported. Quote text that starts with '!'.")
+            raise _at_line(event.start_mark, _NO_TAGS)
         if isinstance(event, yaml.ScalarEvent):
             size += len(event.value) + 1
             anchored[event.anchor] = (len(event.value) + 1, 0)
@@ -112,9 +127,9 @@ def _check_events(events: Iterable[yaml.Event], limits: Limits) -> None:
         elif isinstance(event, yaml.AliasEvent):
             if event.anchor not in anchored:
                 raise _at_line(event.start_mark, f"*{event.anchor} refers to nothing that ends before it.")
-            size += anchored[event.anchor][0]
+            size, has_aliases = size + anchored[event.anchor][0], True
             heights[-1] = max(heights[-1], anchored[event.anchor][1])
-        if size > limits.document_size:
+        if has_aliases and size > limits.document_size:
             raise too_large(limits, " once its aliases are expanded")
         if len(open_collections) + heights[-1] > limits.document_depth:
             raise _too_deep(limits)
@@ -129,6 +144,8 @@ def _check_keys(node: yaml.Node) -> None:
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode) or key.tag == _NULL:
                 raise _at_line(key.start_mark, "A key must be text. Put quotes around it, or around {{...}}.")
+            if "\xa0" in key.value:
+                raise _at_line(key.start_mark, _NO_BREAK_SPACE)
             if key.value in first_line:
                 message = f"The key {quoted(key.value)} is already on line {first_line[key.value]}. Keep one."
                 raise _at_line(key.start_mark, message)
@@ -136,9 +153,19 @@ def _check_keys(node: yaml.Node) -> None:
             _check_keys(value)
 
 
-def _syntax_error(error: yaml.MarkedYAMLError) -> Malformed:
-    problem = error.problem or "not YAML"
-    if "tab character" in problem or "cannot start any token" in problem:
+def _syntax_error(error: yaml.MarkedYAMLError, content: bytes) -> Malformed:
+    problem, context = error.problem or "not YAML", error.context or ""
+    line = error.problem_mark.line if error.problem_mark else 0
+    nearby = b"\n".join(content.splitlines()[max(line - 1, 0) : line + 1])
+    if context == "while scanning a quoted scalar" and error.context_mark:
+        fix = f"Close the quoted text that starts on line {error.context_mark.line + 1}."
+    elif context == "while parsing a quoted scalar":
+        fix = "Double each backslash inside double quotes."
+    elif "duplicate anchor" in context:
+        problem, fix = "duplicate anchor", "Give each &anchor a name of its own."
+    elif seen := [fix for pattern, fix in _FIXES_BY_SIGHT.items() if re.search(pattern, nearby)]:
+        fix = seen[0]
+    elif "tab character" in problem or "cannot start any token" in problem:
         fix = "Indent with spaces, not tabs, and quote a value that starts with @, % or `."
     elif "mapping values" in problem:
         fix = "Check the indentation, and put quotes around a value that contains ': '."

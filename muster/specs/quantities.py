@@ -45,7 +45,10 @@ def parse_resource_name(typed: str) -> str:
     name = typed.lower()
     if name in _OTHER_SPELLINGS:
         return name
-    meant = [known for known, spellings in _OTHER_SPELLINGS.items() if name in spellings]
+    # In a name of three letters, two swapped are too much of a change for difflib.
+    meant = [
+        known for known, others in _OTHER_SPELLINGS.items() if name in others or sorted(name) == sorted(known)
+    ]
     if meant := meant or get_close_matches(name[:50], _OTHER_SPELLINGS, n=1, cutoff=0.8):
         raise ValueError(f"{quoted(typed)} is not a resource. Did you mean '{meant[0]}'?")
     if name.startswith("gpu/") or name == "gpu_model":
@@ -95,7 +98,7 @@ def parse_bytes(value: object, *, smallest: int = 1) -> int:
 
 
 def _split(value: object, example: str) -> tuple[Fraction, str]:
-    text = str(value).strip() if isinstance(value, str | int | float) else ""
+    text = " ".join(str(value).split()) if isinstance(value, str | int | float) else ""
     if match := _QUANTITY.fullmatch(text):
         return Fraction(match[1] + (match[2] or "")), match[3]
     if text.startswith("-"):

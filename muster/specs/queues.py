@@ -17,7 +17,7 @@ QueueName = Annotated[
     Text,
     matching(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", "Use up to 64 letters, digits, '-' and '_', and no dots."),
 ]
-Principal = Annotated[Text, matching(r"[\w.@+-]{1,151}", "Write one user, or @group, per list item.")]
+Principal = Annotated[Text, matching(r"(?!@$)[\w.@+-]{1,151}", "Write one user, or @group, per list item.")]
 Principals = Annotated[list[Principal], BeforeValidator(one_or_many)]
 
 
@@ -42,6 +42,9 @@ class QueueSettings(Document):
 
 
 class QueueSpec(QueueSettings):
+    # Otherwise, deleting the last name from the list would open the queue to everyone.
+    never_blank = {"submitters": "Write [] for admins only, or remove the key to inherit who may submit."}
+
     name: QueueName
     queues: list["QueueSpec"] = []
 

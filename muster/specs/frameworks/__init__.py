@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from muster.specs.errors import Malformed, quoted, suggest
 from muster.specs.frameworks.base import Framework
 from muster.specs.frameworks.pytorch import PyTorch
-from muster.specs.job import JobSpec
+from muster.specs.job import JobSpec, task_name
 from muster.specs.launch import Address, Gang, Launch, Member, TaskLaunch
 from muster.specs.quantities import GPU
 
@@ -47,8 +47,8 @@ def prepare(spec: JobSpec) -> tuple[JobSpec, list[str]]:
 def render(spec: JobSpec, gang: Gang, addresses: Mapping[str, Address]) -> Launch:
     framework = FRAMEWORKS[spec.framework]
     peers: defaultdict[str, list[Address]] = defaultdict(list)
-    for member in gang.members:
-        peers[member.role].append(addresses[member.name])
+    for role, index in spec.tasks():
+        peers[role].append(addresses[task_name(role, index)])
     hosts = json.dumps({role: list(map(str, members)) for role, members in peers.items()})
 
     def task(member: Member) -> TaskLaunch:

@@ -1,0 +1,60 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from muster.specs.durations import LONGEST, format_duration, parse_duration
+
+
+@pytest.mark.parametrize(
+    ("typed", "seconds"),
+    [
+        (90, 90),
+        ("90", 90),
+        (0.25, 0.25),
+        ("3.00E+01", 30),
+        ("90s", 90),
+        ("30m", 1800),
+        ("1h30m", 5400),
+        (" 1H 30 M ", 5400),
+        ("1h\xa030m", 5400),
+        ("1.5h", 5400),
+        (".5h", 1800),
+        ("2d", 172800),
+        ("0", 0),
+        ("-1", -1),
+    ],
+)
+def test_durations(typed, seconds):
+    assert parse_duration(typed) == seconds
+
+
+@pytest.mark.parametrize(
+    "typed", ["", "-", "1:30", "1h30", "30m1h", "500ms", "2 weeks", "1,5h", "inf", True, None, [1]]
+)
+def test_what_is_unclear_is_refused_with_examples(typed):
+    with pytest.raises(ValueError, match=r"is not a duration\. Write seconds, or 90s"):
+        parse_duration(typed)
+
+
+@pytest.mark.parametrize("typed", ["3651d", "9e99"])
+def test_there_is_a_longest_duration(typed):
+    with pytest.raises(ValueError, match="The most is 3650d"):
+        parse_duration(typed)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "text"),
+    [(0, "0s"), (1.26, "1.3s"), (60, "1m"), (5400, "1h 30m"), (3601, "1h"), (90061, "1d 1h")],
+)
+def test_the_two_largest_units_are_shown(seconds, text):
+    assert format_duration(seconds) == text
+
+
+@given(st.integers(0, LONGEST * 1000))
+def test_seconds_parse_back_exactly(milliseconds):
+    assert parse_duration(milliseconds / 1000) == milliseconds / 1000
+
+
+@given(st.integers(0, LONGEST))
+def test_a_formatted_duration_parses_back_to_nearly_the_same(seconds):
+    assert seconds * 0.95 <= parse_duration(format_duration(seconds)) <= seconds

@@ -1,0 +1,103 @@
+import pytest
+
+from muster.specs.queues import QueuesDocument, QueueSettings, full_path, lineage
+from tests.specs.support import load, problems
+
+TREE = """
+queues:
+  - name: research
+    max: {gpu: 32, memory: 2Ti}
+    user_max: {gpu: 8}
+    submitters: [ada, "@vision"]
+    admins: "@leads"
+    queues:
+      - {name: vision, max: {gpu: 32}, max_jobs: 0, submitters: [], cluster: prod}
+  - name: 2024
+"""
+
+
+def tree(text):
+    return QueuesDocument.parse(load(text))
+
+
+def test_a_tree_is_walked_parents_first_with_each_queues_own_settings():
+    research = {"max": {"gpu": 32, "memory": "2Ti"}, "user_max": {"gpu": 8}}
+    research |= {"submitters": ["ada", "@vision"], "admins": ["@leads"]}
+    vision = {"max": {"gpu": 32}, "max_jobs": 0, "submitters": [], "cluster": "prod"}
+    assert [(path, field, queue.settings) for path, field, queue in tree(TREE).walk()] == [
+        ("root.research", "queues[0]", QueueSettings.parse(research)),
+        ("root.research.vision", "queues[0].queues[0]", QueueSettings.parse(vision)),
+        ("root.2024", "queues[1]", QueueSettings()),
+    ]
+
+
+@pytest.mark.filterwarnings("error")
+def test_stored_data_parses_back_and_keeps_nobody_apart_from_everybody():
+    again = QueuesDocument.parse(tree(TREE).as_data())
+    assert again == tree(TREE)
+    assert [queue.submitters for _, _, queue in again.walk()] == [["ada", "@vision"], [], None]
+
+
+@pytest.mark.parametrize(
+    ("queues", "problem"),
+    [
+        ("{name: a, maximum: {gpu: 1}}", "queues[0].maximum: Unknown key. Did you mean 'max'?"),
+        ("{name: a, max: {gpus: 1}}", "queues[0].max.gpus: 'gpus' is not a resource. Did you mean 'gpu'?"),
+        ("{name: a, max: {gpu/H100: 8}}", "queues[0].max.gpu/H100: Choosing or limiting a GPU model is not"),
+        ("{name: a.b}", "queues[0].name: 'a.b' is not allowed here."),
+        ("{name: root}", "queues[0].name: 'root' is implied."),
+        ("{name: a}, {name: A}", "queues[1].name: There are two queues named root.A."),
+        ("{name: a, queues: [{max_jobs: 1}]}", "queues[0].queues[0].name: This is required."),
+        ("{name: a, submitters: 'ada, bob'}", "queues[0].submitters[0]: 'ada, bob' is not allowed here."),
+        ("{name: a, admins: ['@']}", "queues[0].admins[0]: '@' is not allowed here."),
+        ("{name: a, submitters: }", "queues[0].submitters: This has no value. Write [] for admins only"),
+        (
+            "{name: a, max: {gpu: 4}, queues: [{name: b, queues: [{name: c, max: {gpu: 8}}]}]}",
+            "queues[0].queues[0].queues[0].max.gpu: c has a max of 8 GPUs, but root.a above it has only 4.",
+        ),
+    ],
+)
+def test_a_mistake_names_its_field_and_its_fix(queues, problem):
+    [found] = problems(tree, f"queues: [{queues}]")
+    assert found.startswith(problem)
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        "guaranteed",
+        "weight",
+        "order",
+        "min_runtime",
+        "preempt_lower_priority",
+        "default_time_limit",
+        "max_time_limit",
+    ],
+)
+def test_a_key_whose_feature_has_not_landed_is_refused(key):
+    [found] = problems(tree, f"queues: [{{name: a, {key}: 1}}]")
+    assert found.startswith(f"queues[0].{key}: ")
+    assert found.endswith("is not supported yet. Remove this key.")
+
+
+def test_settings_on_their_own_can_clear_submitters():
+    assert QueueSettings.parse({"submitters": None}) == QueueSettings()
+
+
+def test_the_count_of_mistakes_is_true_at_any_depth():
+    branch = "{name: q, queues: [" * 10 + "{}" + "]}" * 10
+    assert len(problems(tree, f"queues: [{', '.join([branch] * 40)}]")) == 40
+
+
+def test_the_deepest_tree_that_can_be_written_is_read():
+    document = tree("queues: [" + "{name: q, queues: [" * 31 + "]}" * 31 + "]")
+    assert [path for path, _, _ in document.walk()][-1] == "root" + ".q" * 31
+
+
+def test_paths():
+    assert [full_path(typed) for typed in ("a.b", "root.a", "rooted")] == [
+        "root.a.b",
+        "root.a",
+        "root.rooted",
+    ]
+    assert lineage("root.a.b.c") == ["root.a.b.c", "root.a.b", "root.a"]
