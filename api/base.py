@@ -71,7 +71,9 @@ class Endpoint(APIView):
         return Response(
             {
                 "count": paginator.count,
-                "next": replace_query_param(url, "page", number + 1) if number < paginator.num_pages else None,
+                "next": replace_query_param(url, "page", number + 1)
+                if number < paginator.num_pages
+                else None,
                 "previous": replace_query_param(url, "page", number - 1) if number > 1 else None,
                 "results": [row.model_dump(mode="json") for row in describe(paginator.page(number))],
             }

@@ -19,7 +19,9 @@ class Nodes(Endpoint):
     def get(self, request: Request) -> Response:
         """Each device is `free`, `busy` with a job, or `external`: in use outside Muster."""
         query, nodes = self.query(NodesQuery), present_nodes().select_related("cluster")
-        return self.page(nodes.filter(cluster__name=query.cluster) if query.cluster else nodes, query, describe_nodes)
+        return self.page(
+            nodes.filter(cluster__name=query.cluster) if query.cluster else nodes, query, describe_nodes
+        )
 
 
 class Clusters(Endpoint):

@@ -35,7 +35,9 @@ class Queues(Endpoint):
     def get(self, request: Request) -> Response:
         """Parents first. `used` and the counts of jobs cover each queue's whole subtree."""
         tree = QueueTree.load()
-        return self.page(list(tree.queues.values()), self.query(Paging), lambda rows: describe_queues(tree, rows))
+        return self.page(
+            list(tree.queues.values()), self.query(Paging), lambda rows: describe_queues(tree, rows)
+        )
 
 
 class Queue(Endpoint):

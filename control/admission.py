@@ -122,7 +122,9 @@ def _parse(data: Any) -> JobSpec:
         if "queues" in data:
             raise Malformed.at("queues", "This is a queues document, not a job. Send it with `muster apply`.")
         if "apiVersion" in data:
-            raise Malformed.at("apiVersion", "Kubernetes manifests are not supported yet. Write a Muster job.")
+            raise Malformed.at(
+                "apiVersion", "Kubernetes manifests are not supported yet. Write a Muster job."
+            )
     spec = JobSpec.parse(data)
     if spec.task_count > (most := settings.MUSTER_LIMITS.tasks_per_job):
         message = f"The job has {spec.task_count:,} tasks, and the most is {most:,}."

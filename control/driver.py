@@ -32,7 +32,9 @@ def drive(attempt_id: int) -> None:
     try:
         due_next = _do_what_is_due(attempt, submitter_for(attempt.job.cluster))
     except Exception as error:
-        logger.warning("The cluster of %s did not take a call, which will be repeated: %r", attempt.job, error)
+        logger.warning(
+            "The cluster of %s did not take a call, which will be repeated: %r", attempt.job, error
+        )
         due_next = timezone.now() + REPEAT
     # If something else fell due during the call, its time stands.
     row.filter(due_at=now + CLAIM).update(due_at=due_next)

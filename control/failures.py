@@ -10,7 +10,9 @@ LONGEST_LINE = 300
 LINES_SEARCHED = 12
 
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
-_ERROR_LINE = re.compile(r"(?:Error|Exception)(?::|$)|\b(?i:error|fatal|panic):|\b(?:ERROR|FATAL)\b|not found$")
+_ERROR_LINE = re.compile(
+    r"(?:Error|Exception)(?::|$)|\b(?i:error|fatal|panic):|\b(?:ERROR|FATAL)\b|not found$"
+)
 # After a child fails, torchrun prints forty lines of its own that do not say why.
 _TORCHRUN_REPORT = re.compile(r"^.*torch/distributed/elastic/multiprocessing/api\.py:\d+\]", re.MULTILINE)
 
@@ -18,7 +20,9 @@ _TORCHRUN_REPORT = re.compile(r"^.*torch/distributed/elastic/multiprocessing/api
 def explain_exit(task: str, end: Exit) -> Reason:
     if end.cause == Cause.REFUSED:
         code = f" (exit code {end.code})" if end.code else ""
-        return Reason(f"{task} could not start{code}.", f"{task} could not start{code}: {_clean(end.message)}")
+        return Reason(
+            f"{task} could not start{code}.", f"{task} could not start{code}: {_clean(end.message)}"
+        )
     if end.cause != Cause.EXITED:
         why = _clean(end.message) or "something other than Muster stopped it"
         return Reason(f"{task} was lost.", f"{task} was lost: {why}.")

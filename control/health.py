@@ -43,7 +43,9 @@ def scheduler_check() -> Check:
 def cluster_check(cluster: Cluster) -> Check:
     name = f"cluster:{cluster.name}"
     if cluster.state != ClusterState.UP or not cluster.observed_at:
-        return Check(name=name, ok=False, detail=f"Nothing can start: {cluster.outage}. {cluster.fault}".strip())
+        return Check(
+            name=name, ok=False, detail=f"Nothing can start: {cluster.outage}. {cluster.fault}".strip()
+        )
     silent = timezone.now() - cluster.observed_at
     notes = cluster.nodes.filter(present=True).exclude(note="")[:MOST_FAULTS_NAMED]
     seen = f"It was last observed {format_duration(silent.total_seconds())} ago."
@@ -62,7 +64,9 @@ def _stuck_attempts() -> Iterator[str]:
 
 def _disk_check() -> Check:
     free = shutil.disk_usage(settings.MUSTER_DATA).free
-    return Check(name="disk", ok=free >= LEAST_FREE_DISK, detail=f"The data folder has {format_bytes(free)} free.")
+    return Check(
+        name="disk", ok=free >= LEAST_FREE_DISK, detail=f"The data folder has {format_bytes(free)} free."
+    )
 
 
 def _from_faults(name: str, faults: Sequence[str], all_well: str) -> Check:

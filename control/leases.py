@@ -26,7 +26,9 @@ class Hold:
     def acquire(cls, name: str) -> Self | None:
         with transaction.atomic():
             now = timezone.now()
-            lease, _ = Lease.objects.select_for_update().get_or_create(name=name, defaults={"expires_at": now})
+            lease, _ = Lease.objects.select_for_update().get_or_create(
+                name=name, defaults={"expires_at": now}
+            )
             lease.wanted = lease.expires_at > now
             if not lease.wanted:
                 lease.epoch, lease.expires_at = lease.epoch + 1, now + TERM

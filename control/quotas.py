@@ -88,7 +88,9 @@ def describe_queues(tree: QueueTree, queues: Iterable[Queue]) -> Sequence[replie
             path=queue.path,
             name=queue.name,
             leaf=tree.is_leaf(queue.path),
-            used=as_numbers(dict.fromkeys([*queue.settings.max, "cpu", "memory", "gpu"], 0) | used[queue.path]),
+            used=as_numbers(
+                dict.fromkeys([*queue.settings.max, "cpu", "memory", "gpu"], 0) | used[queue.path]
+            ),
             running_jobs=running[queue.path],
             waiting_jobs=waiting[queue.path],
         )

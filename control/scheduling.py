@@ -44,7 +44,9 @@ def _one_pass(hold: Hold) -> bool:
             return False
         _commit_starts(world, decided)
         _commit_waits(decided)
-    logger.debug("A pass started %d jobs, and left %d classes waiting.", len(decided.starts), len(decided.waits))
+    logger.debug(
+        "A pass started %d jobs, and left %d classes waiting.", len(decided.starts), len(decided.waits)
+    )
     return True
 
 

@@ -15,7 +15,9 @@ def live_allocations() -> QuerySet[Allocation]:
 def used_by(*fields: str) -> defaultdict[tuple[Any, ...], Counter[str]]:
     """The amount of each resource, for each combination of the fields' values."""
     used: defaultdict[tuple[Any, ...], Counter[str]] = defaultdict(Counter)
-    for *group, resource, total in live_allocations().values_list(*fields, "resource").annotate(Sum("amount")):
+    for *group, resource, total in (
+        live_allocations().values_list(*fields, "resource").annotate(Sum("amount"))
+    ):
         used[tuple(group)][resource] = total
     return used
 

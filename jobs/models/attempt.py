@@ -20,7 +20,9 @@ class Attempt(models.Model):
     started_at = models.DateTimeField(null=True, help_text="When the last of its tasks started.")
     deadline = models.DateTimeField(null=True, help_text="To start by; once started, to end by.")
     outcome = models.CharField(max_length=16, choices=Outcome, default="")
-    next_move = models.CharField(max_length=16, choices=Move, default="", help_text="Once its tasks are gone.")
+    next_move = models.CharField(
+        max_length=16, choices=Move, default="", help_text="Once its tasks are gone."
+    )
     reason = models.TextField(default="")
     private_reason = models.TextField(default="")
     exit_code = models.IntegerField(null=True)
@@ -57,7 +59,9 @@ class Task(models.Model):
 
     class Meta:
         ordering = ["pk"]
-        constraints = [models.UniqueConstraint(fields=["attempt", "role", "index"], name="one_task_of_a_name")]
+        constraints = [
+            models.UniqueConstraint(fields=["attempt", "role", "index"], name="one_task_of_a_name")
+        ]
 
     def __str__(self) -> str:
         return self.name

@@ -1,0 +1,39 @@
+from typing import Any
+
+from django.conf import settings
+from django.contrib.auth import login
+from django.contrib.auth.forms import AuthenticationForm
+from django.contrib.auth.views import LoginView
+from django.db import transaction
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect, render
+from django.views.decorators.cache import never_cache
+from django.views.decorators.http import require_GET
+
+from accounts.links import user_of_link
+from muster.specs.durations import format_duration
+
+
+class SignIn(LoginView):
+    template_name = "sign_in.html"
+
+
+@require_GET
+@never_cache
+def follow_link(request: HttpRequest, user_id: int, token: str) -> HttpResponse:
+    with transaction.atomic():
+        if user := user_of_link(user_id, token):
+            login(request, user, backend="django.contrib.auth.backends.ModelBackend")
+    if request.user.pk == user_id:
+        return redirect("jobs")
+    return _refused(request, "That link has been used, or has expired. Get a new one with: muster link", 403)
+
+
+def locked_out(request: HttpRequest, *_: Any) -> HttpResponse:
+    pause = format_duration(settings.AXES_COOLOFF_TIME.total_seconds())
+    return _refused(request, f"Too many wrong passwords. Try again in {pause}.", 429)
+
+
+def _refused(request: HttpRequest, problem: str, status: int) -> HttpResponse:
+    form = AuthenticationForm(initial={"username": request.POST.get("username")})
+    return render(request, "sign_in.html", {"form": form, "problem": problem}, status=status)

@@ -1,0 +1,63 @@
+"""Printing a job's output as it is written, through its waits and retries, until it has finished."""
+
+import time
+from dataclasses import dataclass
+
+from muster.cli.output import status_line, tell
+from muster.client import Client
+from muster.client.client import POLL_SECONDS
+from muster.specs.replies import Job
+
+LONGEST_HELD_LINE = 64 * 1024
+
+
+@dataclass
+class _Stream:
+    task: str
+    prefix: str
+    cursor: str | None = None
+    unfinished_line: str = ""
+    done: bool = False
+
+    def show(self, text: str) -> None:
+        """With a prefix, only whole lines are printed, so that tasks do not cut into each other."""
+        if not self.prefix:
+            print(text, end="", flush=True)
+            return
+        *lines, self.unfinished_line = (self.unfinished_line + text).split("\n")
+        if self.unfinished_line and (self.done or len(self.unfinished_line) > LONGEST_HELD_LINE):
+            lines.append(self.unfinished_line)
+            self.unfinished_line = ""
+        print("".join(f"{self.prefix}{line}\n" for line in lines), end="", flush=True)
+
+
+def follow_job(client: Client, job: Job, tasks: list[str], *, first_attempt: int = 1) -> Job:
+    attempt, streams, said = first_attempt, _streams(tasks), ""
+    while True:
+        job = client.patiently(client.job, job.id)
+        # Until the scheduler has looked at it, there is nothing to say about a wait.
+        if job.waiting and job.waiting.blockers and status_line(job) != said:
+            tell(said := status_line(job))
+        if len(job.attempts) < attempt:
+            if job.finished:
+                return job
+        elif sum(_pull(client, job.id, attempt, stream) for stream in streams if not stream.done):
+            continue
+        elif all(stream.done for stream in streams) and (ended := job.attempts[attempt - 1]).finished_at:
+            if len(job.attempts) > attempt or not job.finished:
+                tell(f"Attempt {attempt} ended. {ended.reason}")
+            attempt, streams = attempt + 1, _streams(tasks)
+            continue
+        time.sleep(POLL_SECONDS)
+
+
+def _streams(tasks: list[str]) -> list[_Stream]:
+    return [_Stream(task, f"[{task}] " if len(tasks) > 1 else "") for task in tasks]
+
+
+def _pull(client: Client, job_id: int, attempt: int, stream: _Stream) -> int:
+    """Returns how many characters there were."""
+    page = client.patiently(client.log, job_id, task=stream.task, attempt=attempt, cursor=stream.cursor)
+    stream.cursor, stream.done = page.cursor, page.done
+    stream.show(page.text)
+    return len(page.text)

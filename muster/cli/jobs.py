@@ -1,0 +1,164 @@
+"""Commands that look at jobs, wait for them and cancel them."""
+
+import time
+from datetime import UTC, datetime
+from itertools import islice
+from typing import Annotated
+
+import typer
+
+from muster.cli.follow import follow_job
+from muster.cli.output import AsJson, JobId, connect, exit_status, print_json, print_table, status_line, tell
+from muster.client import ApiError, Client
+from muster.specs.durations import format_duration, parse_duration
+from muster.specs.errors import Malformed
+from muster.specs.replies import Job
+from muster.specs.wording import describe_amounts, describe_devices
+
+JobIds = Annotated[list[int], typer.Argument(metavar="ID...", min=1)]
+TIMED_OUT = 124
+ROWS_FOR_PEOPLE = 50
+
+
+def jobs(
+    state: Annotated[str | None, typer.Option(help="A comma list, such as queued,running.")] = None,
+    queue: Annotated[str | None, typer.Option(help="The queue, and those below it.")] = None,
+    owner: str | None = None,
+    search: Annotated[str | None, typer.Option(help="Part of the name.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="By default 50; with --json, all.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List jobs, newest first."""
+    with connect() as client:
+        matching = client.jobs(state=state, queue=queue, owner=owner, search=search)
+        listed = list(islice(matching, limit or (None if as_json else ROWS_FOR_PEOPLE)))
+        if as_json:
+            return print_json(listed)
+        if not listed:
+            return tell("No jobs match." if state or queue or owner or search else "There are no jobs yet.")
+        print_table(
+            ["ID", "STATE", "NAME", "OWNER", "QUEUE", "GPUS", "AGE", "REASON"],
+            (
+                [
+                    j.id,
+                    j.state,
+                    j.name,
+                    j.owner,
+                    j.queue,
+                    j.resources.get("gpu", 0),
+                    _age(j.submitted_at),
+                    j.reason,
+                ]
+                for j in listed
+            ),
+        )
+        return tell("There are older jobs. Raise --limit to see them.") if next(matching, None) else None
+
+
+def _age(moment: datetime) -> str:
+    return format_duration(max(int((datetime.now(UTC) - moment).total_seconds()), 0))
+
+
+def show(job_id: JobId, as_json: AsJson = False) -> None:
+    """Show one job: why it waits or failed, its tasks and its history."""
+    with connect() as client:
+        job = client.job(job_id)
+        if as_json:
+            print_json(job)
+            return
+        print(status_line(job))
+        for blocker in job.waiting.blockers[1:] if job.waiting else ():
+            print(f"Also: {blocker.message}")
+        print(
+            f"Owner {job.owner}, queue {job.queue}, cluster {job.cluster}: {describe_amounts(job.resources)}"
+        )
+        for note in job.notes:
+            print(f"Note: {note}")
+        if job.tasks:
+            print()
+            print_table(
+                ["TASK", "STATE", "NODE", "EXIT", "RESTARTS", "DEVICES"],
+                (
+                    [t.name, t.state, t.node, t.exit_code, t.restarts, describe_devices(t.devices)]
+                    for t in job.tasks
+                ),
+            )
+        print()
+        print_table(
+            ["TIME", "STATE", "BY", "WHAT"],
+            ([f"{e.at.astimezone():%F %T}", e.to_state, e.actor, e.message] for e in client.events(job_id)),
+        )
+
+
+def logs(
+    job_id: JobId,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the job ends.")] = False,
+    task: Annotated[str | None, typer.Option(help="Such as worker-1. By default the first.")] = None,
+    attempt: Annotated[int | None, typer.Option(min=1, help="By default the latest.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print one task's output."""
+    if follow and as_json:
+        raise Malformed.at("--json", "This prints one document, so it cannot be used with --follow.")
+    with connect() as client:
+        page = client.log(job_id, task=task, attempt=attempt)
+        if follow and not attempt:
+            job = follow_job(client, client.job(job_id), [page.task], first_attempt=page.attempt or 1)
+            tell(status_line(job))
+        elif follow:
+            for text in client.follow(job_id, task=task, attempt=attempt):
+                print(text, end="", flush=True)
+        else:
+            texts = [page.text]
+            while page.text and not page.done:
+                texts.append((page := client.log(job_id, cursor=page.cursor)).text)
+            if as_json:
+                print_json(page.model_copy(update={"text": "".join(texts)}))
+            elif page.attempt is None:
+                tell(f"Job {job_id} has not started, so it has no output.")
+            else:
+                print(*texts, sep="", end="")
+
+
+def wait(
+    job_ids: JobIds,
+    timeout: Annotated[str | None, typer.Option(help="Such as 90s or 2h. Then the exit code is 124.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Wait for jobs to finish. Exits with 0 if all succeeded, or else as the first that did not."""
+    try:
+        deadline = time.monotonic() + parse_duration(timeout) if timeout else float("inf")
+    except ValueError as error:
+        raise Malformed.at("--timeout", str(error)) from None
+    with connect() as client:
+        try:
+            ended = [client.wait(job_id, timeout=deadline - time.monotonic()) for job_id in job_ids]
+        except TimeoutError as error:
+            tell(str(error))
+            raise typer.Exit(TIMED_OUT) from None
+    _report(ended, as_json, several=len(job_ids) > 1)
+    raise typer.Exit(next(filter(None, map(exit_status, ended)), 0))
+
+
+def cancel(job_ids: JobIds, as_json: AsJson = False) -> None:
+    """Cancel jobs. Their tasks get SIGTERM, and SIGKILL after the job's grace."""
+    with connect() as client:
+        cancelled = [job for job_id in job_ids if (job := _try_to_cancel(client, job_id))]
+    _report(cancelled, as_json, several=len(job_ids) > 1)
+    raise typer.Exit(int(len(cancelled) < len(job_ids)))
+
+
+def _try_to_cancel(client: Client, job_id: int) -> Job | None:
+    try:
+        return client.cancel(job_id)
+    except ApiError as error:
+        tell(f"Error: {error}")
+        return None
+
+
+def _report(jobs: list[Job], as_json: bool, *, several: bool) -> None:
+    if not as_json:
+        for job in jobs:
+            print(status_line(job))
+    elif several or jobs:
+        print_json(jobs if several else jobs[0])

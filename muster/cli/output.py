@@ -1,0 +1,65 @@
+"""Results go to standard output, and everything else to standard error."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Annotated
+
+import typer
+from pydantic_core import to_json
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from muster.client import Client
+from muster.specs.document import printable
+from muster.specs.replies import JobSummary
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
+JobId = Annotated[int, typer.Argument(metavar="ID", min=1)]
+
+_COLOURS = {
+    "running": "blue",
+    "starting": "blue",
+    "succeeded": "green",
+    "failed": "red",
+    "stopping": "yellow",
+}
+_WRAPPED = ("NAME", "REASON", "DEVICES", "WHAT")
+
+
+def connect() -> Client:
+    client = Client()
+    client.on_outage = lambda error: tell(f"{error} Jobs keep running. Waiting for it to come back.")
+    return client
+
+
+def tell(*lines: str) -> None:
+    for line in lines:
+        print(printable(line), file=sys.stderr, flush=True)
+
+
+def print_json(value: object) -> None:
+    print(to_json(value, indent=2).decode())
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    columns = (Column(heading, overflow="fold", no_wrap=heading not in _WRAPPED) for heading in headings)
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        # Text, unlike str, is never read as markup.
+        cells = [Text("-" if cell in (None, "") else printable(str(cell))) for cell in row]
+        for heading, cell in zip(headings, cells, strict=True):
+            if heading == "STATE":
+                cell.stylize(_COLOURS.get(cell.plain, ""))
+        table.add_row(*cells)
+    # In a pipe each row stays on one line, for grep.
+    Console(width=None if sys.stdout.isatty() else 100_000).print(table)
+
+
+def status_line(job: JobSummary) -> str:
+    return f"Job {job.id} ({job.name}) {'' if job.finished else 'is '}{job.state}: {job.reason}"
+
+
+def exit_status(job: JobSummary) -> int:
+    """0 if the job succeeded; else the exit code of the task that failed it, or 1."""
+    return 0 if job.state == "succeeded" else job.exit_code or 1

@@ -1,0 +1,76 @@
+"""Commands about the pool itself: its queues, its nodes, and a way into its pages."""
+
+from typing import Annotated
+
+import typer
+
+from muster.cli.output import AsJson, connect, print_json, print_table
+from muster.specs.quantities import CPU, GPU, MEMORY, devices_first
+from muster.specs.replies import Amounts, Device
+from muster.specs.wording import describe_figure
+
+
+def queues(as_json: AsJson = False) -> None:
+    """List the queues, with what each uses of its max."""
+    with connect() as client:
+        found = client.queues()
+    if as_json:
+        print_json(found)
+        return
+    resources = devices_first({CPU, MEMORY, GPU}.union(*(queue.used for queue in found)))
+    print_table(
+        ["QUEUE", "RUNNING", "WAITING", *map(str.upper, resources)],
+        (
+            [
+                queue.path,
+                queue.running_jobs if queue.max_jobs is None else f"{queue.running_jobs} / {queue.max_jobs}",
+                queue.waiting_jobs,
+                *(_used_of(resource, queue.used, queue.max) for resource in resources),
+            ]
+            for queue in found
+        ),
+    )
+
+
+def nodes(cluster: str | None = None, as_json: AsJson = False) -> None:
+    """List the nodes, with who holds their devices."""
+    with connect() as client:
+        found = client.nodes(cluster=cluster)
+    if as_json:
+        print_json(found)
+        return
+    resources = devices_first({CPU, MEMORY, GPU}.union(*(node.capacity for node in found)))
+    print_table(
+        ["NODE", "CLUSTER", "STATE", *map(str.upper, resources), "DEVICES"],
+        (
+            [
+                node.name,
+                node.cluster,
+                node.state,
+                *(_used_of(resource, node.used, node.capacity) for resource in resources),
+                "; ".join(filter(None, [*_about_devices(node.devices), node.note])),
+            ]
+            for node in found
+        ),
+    )
+
+
+def _used_of(resource: str, used: Amounts, limits: Amounts) -> str:
+    figure = describe_figure(resource, used.get(resource, 0))
+    return f"{figure} / {describe_figure(resource, limits[resource])}" if resource in limits else figure
+
+
+def _about_devices(devices: list[Device]) -> list[str]:
+    models = (f"{d.model or d.kind}{' (declared)' if d.declared else ''}" for d in devices)
+    holders = (
+        f"{d.kind} {d.address[:12]}: {f'job {d.job}' if d.job else f'{d.user}, outside Muster'}"
+        for d in devices
+        if d.state != "free"
+    )
+    return [*dict.fromkeys(models), *holders]
+
+
+def link(user: Annotated[str | None, typer.Argument(help="By default, you.")] = None) -> None:
+    """Print a one-time link that signs in to the pages."""
+    with connect() as client:
+        print(client.sign_in_link(user or client.me().username))

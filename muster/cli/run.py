@@ -1,0 +1,107 @@
+"""`muster run`: one command as a job, in the caller's own folder and environment."""
+
+import os
+import re
+import signal
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from muster.cli.follow import follow_job
+from muster.cli.output import AsJson, connect, exit_status, print_json, status_line, tell
+from muster.client import ApiError
+from muster.specs.errors import Malformed, Problem
+from muster.specs.frameworks import FRAMEWORKS
+from muster.specs.job import task_name
+from muster.specs.machine import machine_id
+
+ROLE = "worker"
+_FLAGS = {
+    f"roles.{ROLE}.replicas": "--workers",
+    f"roles.{ROLE}.resources.gpu": "--gpu",
+    f"roles.{ROLE}.resources.cpu": "--cpu",
+    f"roles.{ROLE}.resources.memory": "--memory",
+    "time_limit": "--time",
+    "in_place": "",
+    "roles": "",
+} | {key: f"--{key}" for key in ("name", "framework", "priority", "retries")}
+
+
+def run(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
+    gpu: Annotated[str | None, typer.Option(metavar="N", help="GPUs for each worker.")] = None,
+    workers: Annotated[int, typer.Option(min=1, metavar="N")] = 1,
+    framework: Annotated[str | None, typer.Option(help=" or ".join(FRAMEWORKS) + ".")] = None,
+    queue: str | None = None,
+    cluster: str | None = None,
+    time: Annotated[str | None, typer.Option(help="The time limit, such as 2h.")] = None,
+    cpu: Annotated[str | None, typer.Option(metavar="N", help="Cores for each worker.")] = None,
+    memory: Annotated[str | None, typer.Option(help="For each worker, such as 16Gi.")] = None,
+    name: Annotated[str | None, typer.Option(help="By default, the start of the command.")] = None,
+    priority: int = 0,
+    retries: Annotated[int, typer.Option(min=0)] = 0,
+    detach: Annotated[bool, typer.Option("--detach", "-d", help="Print the job's id and return.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Run a command as a job, in this folder and environment. Prints its output and exits as it does."""
+    if workers > 1 and not framework:
+        raise Malformed.at(
+            "--framework",
+            f"Say how the {workers} workers relate: pytorch for one distributed run, "
+            "or generic for copies that find each other through MUSTER_HOSTS.",
+        )
+    if as_json and not detach:
+        raise Malformed.at("--json", "The job's output goes to standard output, so add --detach.")
+    resources = {key: value for key, value in {"gpu": gpu, "cpu": cpu, "memory": memory}.items() if value}
+    document: dict[str, Any] = {
+        "name": name or " ".join(" ".join([Path(command[0]).name, *command[1:]]).split())[:60] or "run",
+        "queue": queue,
+        "cluster": cluster,
+        "framework": framework,
+        "command": command,
+        "workdir": str(Path.cwd()),
+        "priority": priority,
+        "retries": retries,
+        "time_limit": time,
+        "roles": {ROLE: {"replicas": workers, "resources": resources}},
+        "in_place": {"machine": machine_id(), "env": _callers_environment()},
+    }
+    with connect() as client:
+        # The environment may hold secrets, so it is not sent to a server that could not use it.
+        if all(found.machine != machine_id() for found in client.clusters()):
+            raise Malformed.at(
+                "",
+                "`muster run` works in place, and no cluster runs tasks on this machine. "
+                "Run it on the server's machine, or submit a job file with `muster apply`.",
+            )
+        try:
+            job = client.submit(document)
+        except ApiError as error:
+            if not error.errors:
+                raise
+            raise Malformed(
+                *(Problem(_FLAGS.get(e.field, e.field), e.message) for e in error.errors)
+            ) from None
+        tell(f"Submitted job {job.id} to {job.queue}: {client.url}/jobs/{job.id}/", *job.notes)
+        if detach:
+            print_json(job if as_json else job.id)
+            return
+        try:
+            job = follow_job(client, job, [task_name(ROLE, index) for index in range(workers)])
+        except KeyboardInterrupt:
+            tell("", f"Detached. The job goes on: `muster logs -f {job.id}`, or `muster cancel {job.id}`.")
+            raise typer.Exit(128 + signal.SIGINT) from None
+    tell(status_line(job))
+    raise typer.Exit(exit_status(job))
+
+
+def _callers_environment() -> dict[str, str]:
+    """Without Muster's own settings, the token among them, and without what a document cannot carry."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("MUSTER_")
+        and re.fullmatch(r"[^=\s]+", name)
+        and not re.search("[\ud800-\udfff]", name + value)
+    }

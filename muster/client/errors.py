@@ -1,0 +1,19 @@
+from collections.abc import Sequence
+
+from muster.specs.replies import FieldError
+
+
+class ClientError(Exception):
+    pass
+
+
+class Unavailable(ClientError):
+    """The server did not answer. A request that changes something may or may not have taken effect."""
+
+
+class ApiError(ClientError):
+    """The server refused the request."""
+
+    def __init__(self, status: int, detail: str, errors: Sequence[FieldError] = ()) -> None:
+        super().__init__(detail)
+        self.status, self.detail, self.errors = status, detail, errors

@@ -1,0 +1,1 @@
+"""Settings, URLs, ASGI, the Celery app, and the commands that start them."""

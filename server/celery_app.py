@@ -1,0 +1,20 @@
+"""Import it after `django.setup()`."""
+
+from celery import Celery
+
+import bus
+from control.tasks import SWEEP_SECONDS
+
+app = Celery("muster")
+app.conf.update(
+    # Celery would prefer a CELERY_BROKER_URL meant for some other program to a plain `broker_url`.
+    broker_read_url="memory://",
+    broker_write_url="memory://",
+    broker_transport_options={"polling_interval": 0.02},
+    task_ignore_result=True,
+    worker_enable_remote_control=False,
+    # With a limit, the in-memory worker stalls for seconds whenever it has been reached.
+    worker_prefetch_multiplier=0,
+    beat_schedule={"sweep": {"task": bus.Work.SWEEP.value, "schedule": SWEEP_SECONDS}},
+)
+app.set_default()

@@ -1,0 +1,51 @@
+"""The Celery worker, beat and the observers, as threads of the web server's process.
+
+Celery does not promise that a worker can run in a thread, so all that relies on it is here.
+"""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import celery.beat
+import celery.worker.state
+
+from clusters.models import Cluster
+from control.backends import close_submitters
+from control.observer import Observer
+from server.celery_app import app
+
+WORKER_THREADS = 4
+STOP_SECONDS = 15
+
+
+@contextmanager
+def background_work() -> Iterator[None]:
+    stopping = threading.Event()
+    worker = app.WorkController(
+        pool_cls="threads",
+        concurrency=WORKER_THREADS,
+        without_heartbeat=True,
+        without_mingle=True,
+        without_gossip=True,
+    )
+    beat = celery.beat.EmbeddedService(
+        app, thread=True, max_interval=1, scheduler_cls="celery.beat:Scheduler"
+    )
+    threads = [threading.Thread(target=worker.start, name="worker", daemon=True)] + [
+        threading.Thread(target=Observer(cluster).run, args=[stopping], name=cluster.name, daemon=True)
+        for cluster in Cluster.objects.filter(active=True)
+    ]
+    for thread in [*threads, beat]:
+        thread.start()
+    try:
+        yield
+    finally:
+        stopping.set()
+        celery.worker.state.should_stop = 0
+        beat.stop()
+        deadline = time.monotonic() + STOP_SECONDS
+        for thread in threads:
+            thread.join(max(deadline - time.monotonic(), 0))
+        close_submitters()
