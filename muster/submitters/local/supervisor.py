@@ -8,6 +8,7 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -101,15 +102,14 @@ class Supervisor:
         sources = [signals, output]
         while True:
             saved = self._save()
-            ready, _, _ = select.select(
-                sources, [], [], None if saved and not self._kill_at else _KILL_INTERVAL
-            )
-            if signals in ready and signal.SIGTERM in os.read(signals, 512):
-                self._on_sigterm()
+            select.select(sources, [], [], None if saved and not self._kill_at else _KILL_INTERVAL)
+            self._read_signals(signals)
             status, children_left = _reap(leader.pid)
             if output in sources and not self._copy(output):
                 sources.remove(output)
             if status is not None:
+                # A shutdown signals us and the task at once, and ours may have come since the last look.
+                self._read_signals(signals)
                 self._note_exit(self._exit_from(status))
             if not children_left:
                 return
@@ -127,6 +127,11 @@ class Supervisor:
         self._spool.write(data)
         self._last_output = (self._last_output + data)[-_LAST_OUTPUT_BYTES:]
         return bool(data)
+
+    def _read_signals(self, signals: int) -> None:
+        with suppress(BlockingIOError):
+            if signal.SIGTERM in os.read(signals, 65536):
+                self._on_sigterm()
 
     def _on_sigterm(self) -> None:
         """Only Muster's stop file ends a task. A `pkill -f muster` does not."""
