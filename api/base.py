@@ -39,7 +39,7 @@ class Paging(Document):
 
 
 class Endpoint(APIView):
-    content_negotiation_class = AlwaysJson  # type: ignore[assignment]
+    content_negotiation_class = AlwaysJson
     http_method_names = ["get", "post", "put", "patch", "delete", "head"]
 
     @property

@@ -1,4 +1,4 @@
-"""Every call that changes a back end. The attempt's row says what is due, so a message says only where to look."""
+"""Every call that changes a back end. The row says what is due, and a message only where to look."""
 
 import logging
 from datetime import datetime, timedelta

@@ -55,7 +55,7 @@ def _listen(host: str, port: int) -> socket.socket:
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
         )
     except OSError as error:
-        why = os.strerror(error.errno) if (error.errno or 0) > 0 else "no such address"
+        why = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such address"
         message = f"Cannot listen on {host} port {port}: {why}. Choose another with --port or --host."
         raise Conflict.at("", message) from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

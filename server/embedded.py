@@ -37,13 +37,14 @@ def background_work() -> Iterator[None]:
         threading.Thread(target=Observer(cluster).run, args=[stopping], name=cluster.name, daemon=True)
         for cluster in Cluster.objects.filter(active=True)
     ]
-    for thread in [*threads, beat]:
+    for thread in threads:
         thread.start()
+    beat.start()  # type: ignore[union-attr]
     try:
         yield
     finally:
         stopping.set()
-        celery.worker.state.should_stop = 0
+        celery.worker.state.should_stop = 0  # type: ignore[assignment]
         beat.stop()
         deadline = time.monotonic() + STOP_SECONDS
         for thread in threads:

@@ -63,7 +63,7 @@ class Job(models.Model):
 
 
 class PrivateEnvironment(models.Model):
-    """The caller's variables for a job run in place. Kept apart from all that is shown, until the job ends."""
+    """The caller's variables for a job run in place, kept apart from what is shown until the job ends."""
 
     job = models.OneToOneField(Job, models.CASCADE, primary_key=True, related_name="+")
     variables = models.JSONField()

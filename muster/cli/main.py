@@ -1,4 +1,5 @@
 import sys
+from collections.abc import Callable
 from importlib.metadata import entry_points, version
 from typing import Annotated
 
@@ -10,6 +11,17 @@ from muster.client import ApiError, ClientError
 from muster.specs.errors import Problem, Refusal
 
 REFUSED = 1
+_COMMANDS: list[Callable[..., None]] = [
+    apply.apply,
+    jobs.jobs,
+    jobs.show,
+    jobs.logs,
+    jobs.wait,
+    jobs.cancel,
+    pool.queues,
+    pool.nodes,
+    pool.link,
+]
 
 
 def _print_version(wanted: bool) -> None:
@@ -39,9 +51,7 @@ def build_app() -> typer.Typer:
         app.command(plugin.name)(plugin.load())
     # Whatever follows the first word of the command is the command's, even without `--`.
     app.command(context_settings={"allow_interspersed_args": False})(run.run)
-    for command in (apply.apply, jobs.jobs, jobs.show, jobs.logs, jobs.wait, jobs.cancel):
-        app.command()(command)
-    for command in (pool.queues, pool.nodes, pool.link):
+    for command in _COMMANDS:
         app.command()(command)
     return app
 

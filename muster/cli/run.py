@@ -11,6 +11,7 @@ import typer
 from muster.cli.follow import follow_job
 from muster.cli.output import AsJson, connect, exit_status, print_json, status_line, tell
 from muster.client import ApiError
+from muster.specs.document import printable
 from muster.specs.errors import Malformed, Problem
 from muster.specs.frameworks import FRAMEWORKS
 from muster.specs.job import task_name
@@ -38,7 +39,7 @@ def run(
     time: Annotated[str | None, typer.Option(help="The time limit, such as 2h.")] = None,
     cpu: Annotated[str | None, typer.Option(metavar="N", help="Cores for each worker.")] = None,
     memory: Annotated[str | None, typer.Option(help="For each worker, such as 16Gi.")] = None,
-    name: Annotated[str | None, typer.Option(help="By default, the start of the command.")] = None,
+    name: Annotated[str | None, typer.Option(help="By default, the program and its script.")] = None,
     priority: int = 0,
     retries: Annotated[int, typer.Option(min=0)] = 0,
     detach: Annotated[bool, typer.Option("--detach", "-d", help="Print the job's id and return.")] = False,
@@ -55,7 +56,7 @@ def run(
         raise Malformed.at("--json", "The job's output goes to standard output, so add --detach.")
     resources = {key: value for key, value in {"gpu": gpu, "cpu": cpu, "memory": memory}.items() if value}
     document: dict[str, Any] = {
-        "name": name or " ".join(" ".join([Path(command[0]).name, *command[1:]]).split())[:60] or "run",
+        "name": name or _name_for(command),
         "queue": queue,
         "cluster": cluster,
         "framework": framework,
@@ -94,6 +95,12 @@ def run(
             raise typer.Exit(128 + signal.SIGINT) from None
     tell(status_line(job))
     raise typer.Exit(exit_status(job))
+
+
+def _name_for(command: list[str]) -> str:
+    """Everyone sees a job's name, so it leaves out the arguments, which may hold secrets."""
+    script = next((word for word in command[1:] if re.fullmatch(r"[\w./-]+\.(py|sh|ipynb|jl|R)", word)), "")
+    return printable(f"{Path(command[0]).name} {Path(script).name}")[:100].strip() or "run"
 
 
 def _callers_environment() -> dict[str, str]:

@@ -104,7 +104,9 @@ Integer = Annotated[int, Field(ge=-(10**9), le=10**9), BeforeValidator(_not_a_sw
 Duration = Annotated[float, _duration(lambda s: s >= 0, "This must not be negative."), _DURATION_SCHEMA]
 Timeout = Annotated[float, _duration(lambda s: s > 0, "This must be longer than 0s."), _DURATION_SCHEMA]
 TimeLimit = Annotated[
-    float | None, PlainValidator(lambda value: max(parse_duration(value), 0) or None), _DURATION_SCHEMA
+    float | None,
+    PlainValidator(lambda value: max(parse_duration(value), 0) or None),
+    WithJsonSchema({"type": ["number", "string", "null"], "examples": ["2h"]}),
 ]
 ResourceMap = Annotated[
     dict[str, int],

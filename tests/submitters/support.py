@@ -1,7 +1,5 @@
 """Submitters on a temporary folder, and ways to look at the processes they start."""
 
-import time
-
 import psutil
 import pytest
 
@@ -9,8 +7,7 @@ from muster.specs.quantities import MIB
 from muster.submitters.contract import Harness
 from muster.submitters.protocol import Context
 from muster.submitters.registry import load_submitter
-
-PATIENCE = 60
+from tests.waiting import PATIENCE, eventually
 
 
 def connector(name, folder, /, log_size=MIB, **settings):
@@ -40,14 +37,6 @@ class OnCluster:
     @pytest.fixture
     def harness(self, cluster):
         return cluster()
-
-
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "Gave up waiting."
-        time.sleep(0.01)
-    return result
 
 
 def run(harness, command, **job):

@@ -11,7 +11,8 @@ import psutil
 from muster.submitters.local import records
 from muster.submitters.local.processes import Identity
 from muster.submitters.protocol import Cause
-from tests.submitters.support import OnCluster, eventually, is_running, printed_processes
+from tests.submitters.support import OnCluster, is_running, printed_processes
+from tests.waiting import eventually
 
 STUBBORN_CHILD = """sh -c 'trap "" TERM; echo $$; exec sleep 600' &"""
 DAEMON = """(setsid sh -c 'trap "" TERM; echo $$; exec sleep 600' &);"""

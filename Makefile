@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check
+WHEELHOUSE := .venv/wheelhouse
+
+.PHONY: run test lint pins
+
+# Options go in ARGS: make run ARGS="--port 9000"
+run: .venv/.installed
+	exec $(BIN)/muster up $(ARGS)
+
+# FULL=1 adds the slow tests: Chromium, PyTorch and clean installs.
+test: .venv/.dev-installed $(if $(FULL),$(WHEELHOUSE)/.filled)
+	WHEELHOUSE=$(abspath $(WHEELHOUSE)) $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(if $(FULL),,-m "not slow") $(ARGS)
+
+lint: .venv/.dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Needs uv. The pins hold versions only, so they work with any package index.
+pins:
+	uv pip compile --quiet --upgrade --universal --python-version 3.11 --no-header --no-annotate --extra dev pyproject.toml -o constraints.txt
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP) install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+.venv/.dev-installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP) install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@ .venv/.installed
+
+# Fetched beforehand, so that the tests that install Muster need no network.
+$(WHEELHOUSE)/.filled: .venv/.dev-installed
+	$(PIP) wheel --quiet --constraint constraints.txt --wheel-dir $(WHEELHOUSE) . hatchling
+	rm $(WHEELHOUSE)/muster_gpu-*
+	touch $@

@@ -1,0 +1,27 @@
+import jsonschema
+from django.core.management import call_command
+from openapi_spec_validator import validate
+
+from tests.documents import job
+
+
+def test_the_schema_is_valid_and_built_without_warnings(pool, tmp_path):
+    call_command("spectacular", "--fail-on-warn", "--file", tmp_path / "schema.yaml")
+    validate(pool.admin.get("schema/?format=json"))
+
+
+def test_real_requests_and_replies_match_the_schema(pool):
+    schema, job_id = pool.admin.get("schema/?format=json"), pool.run(job("exit 1", gpu=1), "failed")["id"]
+
+    def check(value, described):
+        jsonschema.validate(
+            value, described["content"]["application/json"]["schema"] | {"components": schema["components"]}
+        )
+
+    check(job(), schema["paths"]["/api/v1/jobs/"]["post"]["requestBody"])
+    pool.admin.submit(job())
+    readable = {path: item["get"] for path, item in schema["paths"].items() if "get" in item}
+    assert len(readable) > 10
+    for path, operation in readable.items():
+        route = path.removeprefix("/api/v1/").format(job_id=job_id, path="default", username="admin")
+        check(pool.admin.get(route), operation["responses"]["200"])

@@ -1,0 +1,148 @@
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.documents import job, until
+from tests.process import Server
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def muster(shared_server):
+    return shared_server.cli
+
+
+def test_from_a_file_to_its_logs(muster):
+    document = (
+        "\ufeffname: '[bold]x[/bold]'\r\ncommand: echo $MUSTER_INDEX\r\nroles:\r\n  w: {replicas: 2}\r\n"
+    )
+    job_id = json.loads(muster("apply", "-f", "-", "--json", stdin=document).stdout)["id"]
+    assert (
+        muster("wait", job_id).stdout
+        == f"Job {job_id} ([bold]x[/bold]) succeeded: All 2 tasks exited with code 0.\n"
+    )
+    assert muster("logs", job_id, "--task", "w-1").stdout == "1\n"
+    assert "Starting 2 tasks on n-0." in muster("show", job_id).stdout
+    [row] = muster("jobs", "--search", "[bold]").stdout.splitlines()[1:]
+    assert row.split()[:4] == [str(job_id), "succeeded", "[bold]x[/bold]", "admin"]
+
+
+def test_queues_and_nodes_show_what_is_used(muster, shared_server):
+    assert "root.research.vision" in muster("apply", "-f", EXAMPLES / "queues.yaml").stdout
+    job_id = shared_server.reach(shared_server.client.submit(job(gpu=2)).id, "running").id
+    assert muster("queues").stdout.splitlines()[1].split()[:6] == ["root.default", "1", "0", "2", "/", "2"]
+    assert f"gpu 1: job {job_id}" in muster("nodes").stdout
+    assert "is still running" in muster("wait", job_id, "--timeout", "0.1", status=124).stderr
+
+    cancelled = muster("cancel", 999_999, job_id, status=1)
+    assert "There is no job 999999" in cancelled.stderr
+    assert "Cancelled by admin" in muster("wait", job_id, status=1).stdout
+
+
+def test_a_file_with_one_bad_job_submits_none(muster, shared_server):
+    text = "\n---\n".join(json.dumps(one) for one in (job(name="good-twin"), job(memory="16")))
+    said = muster("apply", "-f", "-", stdin=text, status=1).stderr
+    assert said == "Error: [1].roles.worker.resources.memory: '16' is only 16 bytes. Did you mean 16Gi?\n"
+    assert not list(shared_server.client.jobs(search="good-twin"))
+
+
+def test_logs_follow_a_job_through_its_retries(muster, shared_server):
+    job_id = shared_server.client.submit(job("echo try $MUSTER_ATTEMPT; exit 4", retries=1)).id
+    followed = muster("logs", "-f", job_id)
+    assert followed.stdout in ("try 1\ntry 2\n", "try 2\n")
+    assert muster("logs", job_id, "--attempt", 1).stdout == "try 1\n"
+    muster("wait", job_id, status=4)
+
+
+def test_run_uses_the_callers_folder_and_environment(muster, shared_server, tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
+    (tmp_path / "train.py").write_text(
+        "import os, sys\n"
+        "print(sys.prefix, os.getcwd(), sys.argv[1:], sep='\\n')\n"
+        "print([os.environ.get(name) for name in ('API_KEY', 'MUSTER_TOKEN', 'CUDA_VISIBLE_DEVICES')])\n"
+        "sys.exit(5)\n"
+    )
+    env = {"PATH": f"{tmp_path}/env/bin:/usr/bin:/bin", "API_KEY": "s3cret", "CUDA_VISIBLE_DEVICES": "9"}
+    env["MUSTER_TOKEN"] = shared_server.token
+
+    ran = muster(
+        "run", "--gpu", 1, "--", "python", "train.py", "--key", "a b;$x", env=env, cwd=tmp_path, status=5
+    )
+
+    arguments, variables = "['--key', 'a b;$x']", "['s3cret', None, '0']"
+    assert ran.stdout.splitlines() == [f"{tmp_path}/env", str(tmp_path), arguments, variables]
+    assert next(shared_server.client.jobs()).name == "python train.py"
+
+
+def test_run_prefixes_each_workers_lines_and_follows_retries(muster):
+    script = 'echo "a$MUSTER_ATTEMPT"; printf b; [ $MUSTER_ATTEMPT$MUSTER_INDEX != 10 ]'
+    ran = muster("run", "--workers", 2, "--framework", "generic", "--retries", 1, "sh", "-c", script)
+    assert {"[worker-0] a1", "[worker-0] a2", "[worker-1] a2", "[worker-1] b"} <= set(ran.stdout.splitlines())
+    assert "Attempt 1 ended. Retry 1 of 1: worker-0 exited with code 1" in ran.stderr
+
+
+def test_ctrl_c_detaches_from_a_run(shared_server):
+    process = shared_server.begin("run", "--", "sh", "-c", "echo $MUSTER_JOB_ID; sleep 1000")
+    job_id = int(process.stdout.readline())
+    process.send_signal(signal.SIGINT)
+    assert f"muster cancel {job_id}" in process.communicate()[1]
+    assert process.returncode == 130
+    assert shared_server.reach(job_id, "running").finished is False
+    shared_server.client.cancel(job_id)
+
+
+def test_run_says_why_it_waits_and_outlasts_a_restart_of_the_server(server, tmp_path):
+    gate = tmp_path / "gate"
+    server.client.edit_queue("default", {"max_jobs": 1})
+    server.reach(server.client.submit(job(until(gate))).id, "running")
+    process = server.begin("run", "--", "echo", "done")
+    assert "Submitted job 2" in process.stderr.readline()
+    assert "is running 1 of the 1 jobs it allows" in process.stderr.readline()
+
+    server.stop(signal.SIGKILL)
+    assert "Waiting for it to come back" in process.stderr.readline()
+    gate.touch()
+    server.start()
+    assert (process.stdout.read(), process.wait()) == ("done\n", 0)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "env", "said"),
+    [
+        (["run", "--workers", 2, "true"], {}, "--framework: Say how the 2 workers relate"),
+        (["run", "--gpu", "0.5", "true"], {}, "--gpu: Sharing a device is not supported yet"),
+        (["run", "--time", "soon", "true"], {}, "--time: 'soon' is not a duration"),
+        (["apply", "-f", EXAMPLES / "clusters.yaml"], {}, "muster up --clusters FILE"),
+        (["jobs"], {"MUSTER_TOKEN": "wrong"}, "Invalid token"),
+        (["jobs"], {"MUSTER_URL": "http://127.0.0.1:1"}, "Set MUSTER_TOKEN"),
+        (["jobs"], {"MUSTER_URL": "http://127.0.0.1:1", "MUSTER_TOKEN": "x"}, "Cannot reach Muster"),
+        (["jobs"], {"MUSTER_URL": "localhost:1"}, "must start with http://"),
+        (["jobs"], {"MUSTER_DATA": "/another/folder"}, "No server is running"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_mistake_gets_one_clear_line(muster, arguments, env, said):
+    [line] = muster(*arguments, env=env, status=1).stderr.splitlines()
+    assert said in line
+
+
+def test_the_token_is_not_sent_to_the_port_of_a_server_that_died(server):
+    server.stop(signal.SIGKILL)
+    assert "No server is running" in server.cli("jobs", status=1).stderr
+
+
+def test_the_example_clusters_and_jobs_are_accepted(tmp_path):
+    with Server(tmp_path, env={"MUSTER_CLUSTERS": str(EXAMPLES / "clusters.yaml")}) as server:
+        server.start().client.edit_queue("default", {"cluster": "pretend"})
+        for example in ("hello.yaml", "pytorch/job.yaml"):
+            assert "Submitted job" in server.cli("apply", "-f", EXAMPLES / example).stdout
+
+
+def test_the_cli_does_not_load_django():
+    script = "import sys; from muster.cli.main import build_app; build_app(); print('django' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "False\n"

@@ -1,0 +1,16 @@
+"""Short ways to write the documents that tests submit."""
+
+
+def job(command="sleep 1000", *, replicas=1, role=None, name="job", cpu=1, memory="1Gi", gpu=0, **keys):
+    worker = {"replicas": replicas, "resources": {"cpu": cpu, "memory": memory, "gpu": gpu}} | (role or {})
+    return {"name": name, "command": command, "roles": {"worker": worker}} | keys
+
+
+def cluster(submitter, *, nodes=2, name="lab", resources=None, **keys):
+    node = {"name": "n", "count": nodes, "resources": resources or {"cpu": 32, "memory": "256Gi", "gpu": 4}}
+    return {"name": name, "submitter": submitter, "nodes": [node]} | keys
+
+
+def until(gate):
+    """Shell code that waits for a test to create a file."""
+    return f"until [ -e {gate} ]; do sleep 0.02; done"

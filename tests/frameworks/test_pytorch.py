@@ -1,0 +1,83 @@
+"""Real torch.distributed on CPU, through `muster up` and `muster run`."""
+
+import json
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.documents import cluster
+from tests.process import Server
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "pytorch"
+
+
+@pytest.fixture(scope="module")
+def python(needs):
+    return needs(os.environ.get("TORCH_PYTHON"), "Set TORCH_PYTHON to a Python that has torch.")
+
+
+@pytest.fixture(scope="module")
+def muster(python, tmp_path_factory):
+    """The CLI, with it and its server in a network of their own: torch listens on every interface."""
+    folder = tmp_path_factory.mktemp("torch")
+    as_root = [] if os.getuid() == 0 else ["--map-root-user"]
+    holder = ["unshare", "--net", *as_root, "sh", "-c", "ip link set lo up && echo up && exec cat"]
+    with subprocess.Popen(holder, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as network:
+        assert network.stdout.readline() == b"up\n"
+        enter = [
+            "nsenter",
+            f"--target={network.pid}",
+            "--net",
+            *(["--user", "--preserve-credentials"] * bool(as_root)),
+        ]
+        env = {
+            "PATH": f"{Path(python).parent}:{os.environ['PATH']}",
+            "OMP_NUM_THREADS": "1",
+            "CUDA_VISIBLE_DEVICES": "",
+        }
+        with Server(folder, cluster("local"), wrapper=enter, env=env) as server:
+            yield server.start()
+
+
+def assert_trained_together(output, ranks):
+    results = [json.loads(found) for found in re.findall(r'\{"rank".*?\}', output)]
+    assert sorted(result["rank"] for result in results) == list(range(ranks)), output
+    assert len({result["weights"] for result in results}) == 1
+    assert len({result["first_loss"] for result in results}) == ranks
+    assert all(result["last_loss"] < result["first_loss"] / 2 for result in results)
+
+
+def run(muster, *command, **options):
+    return muster.cli("run", "--workers", 2, "--framework", "pytorch", "--", *command, cwd=EXAMPLE, **options)
+
+
+def test_two_workers_end_with_the_same_weights_and_a_lower_loss(muster):
+    assert_trained_together(run(muster, "python", "train.py").stdout, ranks=2)
+
+
+def test_torchrun_starts_one_process_for_each_gpu(muster):
+    # The GPUs are only declared, and the example is told to leave any real ones alone.
+    command = ["env", "CUDA_VISIBLE_DEVICES=", "torchrun", "train.py"]
+    ran = muster.cli("run", "--workers", 2, "--gpu", 2, "--framework", "pytorch", *command, cwd=EXAMPLE)
+    assert_trained_together(ran.stdout, ranks=4)
+
+
+def test_two_jobs_with_a_master_share_the_machine(muster):
+    job = {"name": "ddp", "framework": "pytorch", "workdir": str(EXAMPLE), "command": "python train.py"}
+    jobs = json.dumps([job | {"roles": {"master": {}, "worker": {}}}] * 2)
+    ids = [one["id"] for one in json.loads(muster.cli("apply", "-f", "-", "--json", stdin=jobs).stdout)]
+    muster.cli("wait", *ids)
+    for job_id in ids:
+        logs = (muster.cli("logs", "-f", job_id, "--task", task).stdout for task in ("master-0", "worker-0"))
+        assert_trained_together("".join(logs), ranks=2)
+
+
+def test_a_crash_under_torchrun_is_explained_by_the_scripts_own_error(muster, tmp_path):
+    (script := tmp_path / "crash.py").write_text("raise ValueError('bad shape')")
+    said = muster.cli("run", "--framework", "pytorch", "torchrun", script, status=1).stderr
+    assert said.endswith("failed: worker-0 exited with code 1: ValueError: bad shape\n")

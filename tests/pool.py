@@ -1,0 +1,121 @@
+"""Muster inside the test's own process, moved one step at a time.
+
+A test's transaction never commits, so every Celery and Channels message is lost here.
+"""
+
+import json
+
+from django.test import Client
+from django.utils import timezone
+
+from accounts.documents import NewUser
+from accounts.tokens import create_token
+from accounts.users import create_user
+from clusters.models import Cluster
+from control import configure, driver, scheduling
+from control.backends import submitter_for
+from control.invariants import violations
+from control.observer import Observer
+from jobs.models import Attempt
+from tests.waiting import eventually
+
+
+class Caller:
+    """The REST API, as one user."""
+
+    def __init__(self, user):
+        self.user, self.token = user, user and create_token(user).token
+        self.http = Client(headers={"Authorization": f"Bearer {self.token}"} if user else {})
+
+    def request(self, method, route, body=None, headers=None, content_type="application/json"):
+        content = body if isinstance(body, bytes | str) else "" if body is None else json.dumps(body)
+        return self.http.generic(method, f"/api/v1/{route}", content, content_type, headers=headers)
+
+    def ok(self, method, route, body=None, **options):
+        response = self.request(method, route, body, **options)
+        assert response.status_code < 300, response.content
+        return response.json()
+
+    def refused(self, status, method, route, body=None, **options):
+        """The first error, as 'field: message'."""
+        response = self.request(method, route, body, **options)
+        assert response.status_code == status, response.content
+        assert response.json()["detail"]
+        return "{field}: {message}".format(**response.json()["errors"][0])
+
+    def get(self, route):
+        return self.ok("GET", route)
+
+    def submit(self, document):
+        return self.ok("POST", "jobs/", document)["id"]
+
+    def job(self, job_id):
+        return self.get(f"jobs/{job_id}/")
+
+    def cancel(self, job_id):
+        return self.ok("POST", f"jobs/{job_id}/cancel/")
+
+    def log(self, job_id, query=""):
+        page = self.get(f"jobs/{job_id}/logs/?{query}")
+        text = page["text"]
+        while page["text"]:
+            page = self.get(f"jobs/{job_id}/logs/?cursor={page['cursor']}")
+            text += page["text"]
+        return text
+
+    def browser(self):
+        pages = Client()
+        pages.force_login(self.user, backend="django.contrib.auth.backends.ModelBackend")
+        return pages
+
+
+class Pool:
+    def __init__(self, *clusters):
+        self.start(*clusters)
+        self.admin = Caller(configure.ensure_admin_and_queue())
+
+    def start(self, *clusters):
+        configure.configure_clusters({"clusters": list(clusters)})
+        configure.take_over()
+        self.observers = [Observer(cluster) for cluster in Cluster.objects.filter(active=True)]
+        self.observe()
+
+    @property
+    def submitter(self):
+        return submitter_for(self.observers[0].cluster)
+
+    def user(self, name, *groups, password=None):
+        new = NewUser.parse({"username": name, "groups": list(groups), "password": password})
+        return Caller(create_user(new, actor=self.admin.user))
+
+    def queues(self, *queues):
+        return self.admin.ok("PUT", "queue-tree/", {"queues": list(queues)})
+
+    def schedule(self):
+        scheduling.run_passes()
+
+    def drive(self):
+        for attempt in Attempt.objects.filter(cleaned=False, due_at__lte=timezone.now()):
+            driver.drive(attempt.pk)
+
+    def observe(self):
+        for observer in self.observers:
+            observer.look()
+
+    def step(self):
+        for stage in (self.schedule, self.drive, self.observe):
+            stage()
+            assert violations() == []
+
+    def until(self, condition, explain=lambda: ""):
+        return eventually(lambda: self.step() or condition(), explain)
+
+    def reach(self, job_id, state):
+        self.until(lambda: self.admin.job(job_id)["state"] == state, lambda: self.admin.job(job_id))
+        return self.admin.job(job_id)
+
+    def run(self, document, state="succeeded"):
+        return self.reach(self.admin.submit(document), state)
+
+    def used(self, queue="default"):
+        return {name: amount for name, amount in self.admin.get(f"queues/{queue}/")["used"].items() if amount}

@@ -1,0 +1,90 @@
+"""`muster up` and the CLI as real processes, the way users run them."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+
+from muster.client import Client
+from tests.leftovers import stop_local_tasks
+from tests.waiting import PATIENCE, eventually
+
+MUSTER = Path(sys.executable).with_name("muster")
+
+
+class Server:
+    def __init__(self, folder, *clusters, program=MUSTER, wrapper=(), env=None):
+        self.folder, self.data, self.program = folder, folder / "data", [*wrapper, program]
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("MUSTER_")}
+        self.env = inherited | {"XDG_STATE_HOME": str(folder / "state")} | (env or {})
+        self.arguments, self.port, self.process, self.client = ["--data", self.data], 0, None, None
+        self._commands = []
+        if clusters:
+            (folder / "clusters.json").write_text(json.dumps({"clusters": clusters}))
+            self.arguments += ["--clusters", folder / "clusters.json"]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in filter(None, [self.process, *self._commands]):
+            with process:
+                process.kill()
+        if self.client:
+            self.client.close()
+        stop_local_tasks(self.data)
+
+    def start(self):
+        """After a stop, it starts again on the same port."""
+        with (self.folder / "output").open("w") as output:
+            command = [*self.program, "up", "--port", str(self.port), *self.arguments]
+            self.process = subprocess.Popen(
+                command, env=self.env, cwd=self.folder, stdout=output, stderr=output
+            )
+        eventually(lambda: "Ctrl-C" in self.output or self.process.poll() is not None, lambda: self.output)
+        link = re.search(r"(http://127\.0\.0\.1:(\d+))/sign-in/\S+", self.output)
+        assert link, self.output
+        self.link, self.url, self.port = link[0], link[1], int(link[2])
+        self.token = (self.data / "admin-token").read_text().strip()
+        self.client = self.client or Client(self.url, self.token)
+        return self
+
+    @property
+    def output(self):
+        return (self.folder / "output").read_text()
+
+    def stop(self, how=signal.SIGINT):
+        self.process.send_signal(how)
+        return self.process.wait(PATIENCE)
+
+    def request(self, method, route, **options):
+        headers = {"Authorization": f"Bearer {self.token}"} | options.pop("headers", {})
+        url = f"{self.url}/api/v1/{route}"
+        return httpx.request(method, url, headers=headers, trust_env=False, timeout=PATIENCE, **options)
+
+    def reach(self, job_id, state):
+        eventually(lambda: self.client.job(job_id).state == state, lambda: self.client.job(job_id))
+        return self.client.job(job_id)
+
+    def assert_healthy(self):
+        health = self.request("GET", "health/").json()
+        assert health["status"] == "ok", health
+        assert "Traceback" not in self.output, self.output
+
+    def begin(self, *arguments, env=None, cwd=None):
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        command, env = [*self.program, *map(str, arguments)], self.env | (env or {})
+        self._commands.append(subprocess.Popen(command, env=env, cwd=cwd or self.folder, text=True, **pipes))
+        return self._commands[-1]
+
+    def cli(self, *arguments, status=0, stdin="", **options):
+        process = self.begin(*arguments, **options)
+        stdout, stderr = process.communicate(stdin, timeout=2 * PATIENCE)
+        assert process.returncode == status, stdout + stderr
+        assert "Traceback (most recent call last)" not in stderr
+        return subprocess.CompletedProcess(arguments, status, stdout, stderr)
