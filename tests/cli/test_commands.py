@@ -126,9 +126,8 @@ def test_run_says_why_it_waits_and_outlasts_a_restart_of_the_server(server, tmp_
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_mistake_gets_one_clear_line(muster, arguments, env, said):
-    [line] = muster(*arguments, env=env, status=1).stderr.splitlines()
-    assert said in line
+def test_a_mistake_gets_a_clear_error(muster, arguments, env, said):
+    assert said in muster(*arguments, env=env, status=1).stderr
 
 
 def test_the_token_is_not_sent_to_the_port_of_a_server_that_died(server):

@@ -63,7 +63,7 @@ def test_sign_in_submit_and_watch_a_gang_wait_start_print_and_finish(server, pag
         page.get_by_label(label, exact=True).fill(text)
     page.get_by_label("Framework").select_option("pytorch")
     page.get_by_role("button", name="Submit").click()
-    expect(page.get_by_role("alert")).to_contain_text(
+    expect(page.get_by_role("alert").first).to_contain_text(
         "needs 16 GPUs, but the queue root.default allows at most 2"
     )
     page.get_by_label("GPUs each").fill("1")

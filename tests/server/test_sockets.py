@@ -11,7 +11,8 @@ from tests.waiting import PATIENCE, eventually
 
 def cookie_of(server, username):
     server.client.create_user(username)
-    return f"muster_session={httpx.get(server.client.sign_in_link(username), trust_env=False).cookies['muster_session']}"
+    signed_in = httpx.get(server.client.sign_in_link(username), trust_env=False)
+    return f"muster_session={signed_in.cookies['muster_session']}"
 
 
 def open_socket(server, path, cookie, origin=None):
