@@ -11,6 +11,7 @@ from contextlib import contextmanager
 import celery.beat
 import celery.worker.state
 
+import bus
 from clusters.models import Cluster
 from control.backends import close_submitters
 from control.observer import Observer
@@ -45,6 +46,9 @@ def background_work() -> Iterator[None]:
     finally:
         stopping.set()
         celery.worker.state.should_stop = 0  # type: ignore[assignment]
+        # The worker takes two more turns of its loop, and each waits up to two seconds for a message.
+        for _ in range(2):
+            bus.nudge(bus.Work.SWEEP)
         beat.stop()
         deadline = time.monotonic() + STOP_SECONDS
         for thread in threads:
