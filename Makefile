@@ -9,7 +9,7 @@ WHEELHOUSE := .venv/wheelhouse
 run: .venv/.installed
 	exec $(BIN)/muster up $(ARGS)
 
-# FULL=1 adds the slow tests: Chromium, PyTorch and clean installs.
+# FULL=1 adds the slow tests: the CLI, Chromium, PyTorch and clean installs.
 test: .venv/.dev-installed $(if $(FULL),$(WHEELHOUSE)/.filled)
 	WHEELHOUSE=$(abspath $(WHEELHOUSE)) $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(if $(FULL),,-m "not slow") $(ARGS)
 

@@ -48,7 +48,7 @@ class Queue(Endpoint):
 
     @operation("edit_queue", replies.Queue, body=QueueSettings, headers=["If-Match"])
     def patch(self, request: Request, path: str) -> Response:
-        """Each key that is given replaces that setting, and null clears it."""
+        """Only what is named changes, down to one resource of a limit. Null clears it."""
         tree = edit_queue(path, self.document(), actor=self.user, if_revision=_expected_revision(request))
         return _one_queue(tree, path)
 

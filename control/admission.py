@@ -15,6 +15,7 @@ from control.snapshot import World, request_of
 from jobs.models import JobClass
 from muster.scheduler import never_fits
 from muster.specs import frameworks
+from muster.specs.durations import format_duration
 from muster.specs.errors import CannotRun, Forbidden, Malformed, NotFound, TooLarge, quoted, suggest
 from muster.specs.job import JobSpec
 from muster.specs.limits import how_to_raise
@@ -129,4 +130,9 @@ def _parse(data: Any) -> JobSpec:
     if spec.task_count > (most := settings.MUSTER_LIMITS.tasks_per_job):
         message = f"The job has {spec.task_count:,} tasks, and the most is {most:,}."
         raise TooLarge.at("roles", f"{message} {how_to_raise('tasks_per_job')}")
+    # A job holds its resources through its grace, even after an admin has cancelled it.
+    if spec.grace > (longest := settings.MUSTER_LIMITS.grace_seconds):
+        raise CannotRun.at(
+            "grace", f"The most is {format_duration(longest)}. {how_to_raise('grace_seconds')}"
+        )
     return spec

@@ -37,7 +37,7 @@ def take_over() -> None:
     now = timezone.now()
     with transaction.atomic():
         Lease.objects.update(expires_at=now)
-        Attempt.objects.filter(cleaned=False, due_at__gt=now).update(due_at=now)
+        Attempt.objects.filter(cleaned=False, claimed_until__gt=now).update(claimed_until=now)
 
 
 @transaction.atomic

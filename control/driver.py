@@ -1,11 +1,16 @@
 """Every call that changes a back end. The row says what is due, and a message only where to look."""
 
 import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 from django.db import transaction
+from django.db.models import Case, DateTimeField, Q, QuerySet, Value, When
+from django.db.models.functions import Coalesce
 from django.utils import timezone
 
+import bus
 from clusters.models import Cluster
 from control.backends import submitter_for
 from jobs import attempts
@@ -16,51 +21,94 @@ from muster.specs import frameworks
 from muster.specs.launch import Gang, Launch, Member
 from muster.submitters.protocol import Refused, Submitter
 
-# After this long a call is taken to have died with its worker. Every call is safe to repeat.
+# After this long a batch is taken to have died with its worker. Every call is safe to repeat.
 CLAIM = timedelta(seconds=60)
 REPEAT = timedelta(seconds=3)
+BATCH = 20
+# However much one cluster has to do, it leaves workers free for passes and for the other clusters.
+MOST_IN_FLIGHT = 2 * BATCH
 
 logger = logging.getLogger(__name__)
 
 
-def drive(attempt_id: int) -> None:
+@dataclass(frozen=True)
+class _Result:
+    achieved: Mapping[str, object] = field(default_factory=dict)
+    """Fields of the attempt to set."""
+    due_next: datetime | None = None
+    """When to look again, if that needs no news from the observer."""
+
+
+def due_attempts() -> QuerySet[Attempt]:
     now = timezone.now()
-    row = Attempt.objects.filter(pk=attempt_id, cleaned=False)
-    if not row.filter(due_at__lte=now).update(due_at=now + CLAIM):
+    return Attempt.objects.filter(Q(due_at__lte=now) | Q(claimed_until__lte=now), cleaned=False)
+
+
+def drive(cluster_id: int) -> None:
+    """Make one batch of the calls that are due on a cluster."""
+    claim = timezone.now() + CLAIM
+    if not (batch := _claim(cluster_id, claim)):
         return
+    results = {attempt_id: _try(attempt_id) for attempt_id in batch}
+    with transaction.atomic():
+        for attempt_id, result in results.items():
+            row = Attempt.objects.filter(pk=attempt_id)
+            if result.achieved:
+                row.update(**result.achieved)
+            # If something else fell due during the call, its time stands.
+            due_at = Coalesce("due_at", Value(result.due_next, DateTimeField()))
+            row.filter(claimed_until=claim).update(claimed_until=None, due_at=due_at)
+        if due_attempts().filter(job__cluster=cluster_id).exists():
+            bus.nudge(bus.Work.DRIVE, cluster_id)
+
+
+def _claim(cluster_id: int, until: datetime) -> list[int]:
+    """New stops go first, and cleaning up goes last."""
+    urgency = Case(
+        When(finished_at__isnull=False, then=2),
+        When(stop_after__isnull=False, stop_sent_at=None, then=0),
+        default=1,
+    )
+    due = due_attempts().filter(job__cluster=cluster_id).order_by(urgency, "due_at")
+    in_flight = Attempt.objects.filter(
+        cleaned=False, job__cluster=cluster_id, claimed_until__gt=timezone.now()
+    )
+    # A message that is not needed must not cost a write.
+    if not due.exists() or in_flight.count() >= MOST_IN_FLIGHT:
+        return []
+    with transaction.atomic():
+        room = min(BATCH, max(MOST_IN_FLIGHT - in_flight.count(), 0))
+        batch = list(due.select_for_update(of=["self"]).values_list("pk", flat=True)[:room])
+        Attempt.objects.filter(pk__in=batch).update(due_at=None, claimed_until=until)
+    return batch
+
+
+def _try(attempt_id: int) -> _Result:
     attempt = Attempt.objects.select_related("job__cluster").get(pk=attempt_id)
     try:
-        due_next = _do_what_is_due(attempt, submitter_for(attempt.job.cluster))
+        return _do_what_is_due(attempt, submitter_for(attempt.job.cluster))
     except Exception as error:
-        logger.warning(
-            "The cluster of %s did not take a call, which will be repeated: %r", attempt.job, error
-        )
-        due_next = timezone.now() + REPEAT
-    # If something else fell due during the call, its time stands.
-    row.filter(due_at=now + CLAIM).update(due_at=due_next)
+        logger.warning("A call to the cluster of %s failed, and will be repeated: %r", attempt.job, error)
+        return _Result(due_next=timezone.now() + REPEAT)
 
 
-def _do_what_is_due(attempt: Attempt, submitter: Submitter) -> datetime | None:
-    """Returns when to look again, if that needs no news from the observer."""
-    row = Attempt.objects.filter(pk=attempt.pk)
+def _do_what_is_due(attempt: Attempt, submitter: Submitter) -> _Result:
     if attempt.finished_at:
-        if not attempt.tasks.filter(log__done=False).exists():
-            submitter.forget(attempt.key)
-            row.update(cleaned=True, due_at=None)
-        return None
+        if attempt.tasks.filter(log__done=False).exists():
+            return _Result()
+        submitter.forget(attempt.key)
+        return _Result({"cleaned": True})
     if attempt.stop_after:
         if attempt.stop_after > timezone.now():
-            return attempt.stop_after
+            return _Result(due_next=attempt.stop_after)
         submitter.stop(attempt.key, attempt.job.spec.grace)
-        row.filter(stop_sent_at=None).update(stop_sent_at=timezone.now())
-        return timezone.now() + REPEAT
+        return _Result({"stop_sent_at": attempt.stop_sent_at or timezone.now()}, timezone.now() + REPEAT)
     try:
         _start_tasks(attempt, submitter)
     except Refused as refusal:
         _fail(attempt, str(refusal))
-    else:
-        row.filter(launched_at=None).update(launched_at=timezone.now())
-    return None
+        return _Result()
+    return _Result({"launched_at": attempt.launched_at or timezone.now()})
 
 
 def _start_tasks(attempt: Attempt, submitter: Submitter) -> None:
@@ -97,9 +145,12 @@ def clear_orphans(cluster_id: int) -> None:
     """Stop what runs on a back end under a key that no open attempt has, such as a launch that came late."""
     cluster = Cluster.objects.get(pk=cluster_id)
     submitter = submitter_for(cluster)
-    for key in cluster.orphans:
-        submitter.stop(key, 0)
-    listing = submitter.observe()
-    for key in cluster.orphans:
-        if all(task.gone for task in listing.get(key, {}).values()):
-            submitter.forget(key)
+    try:
+        for key in cluster.orphans:
+            submitter.stop(key, 0)
+        listing = submitter.observe()
+        for key in cluster.orphans:
+            if all(task.gone for task in listing.get(key, {}).values()):
+                submitter.forget(key)
+    except Exception as error:
+        logger.warning("A call to the cluster %s failed, and will be repeated: %r", cluster, error)

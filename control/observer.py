@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 
 from django.db import connection, transaction
 from django.utils import timezone
@@ -24,6 +25,7 @@ IDLE_ROUND_SECONDS = 1
 NODE_SECONDS = 2
 HEARTBEAT_SECONDS = 5
 RETRY_SECONDS = 2
+REPORTS_PER_COMMIT = 50
 
 logger = logging.getLogger(__name__)
 
@@ -80,7 +82,7 @@ class Observer:
             return None
         # Logs go first, so that whoever hears of an exit can already read what led to it.
         shipment = ship_logs(self.cluster, submitter, listing, hold)
-        self._apply({a: _report(a, listing, shipment, began.timestamp()) for a in open_attempts}, hold)
+        self._apply({a: _report(a, listing, shipment, began) for a in open_attempts}, hold)
         if nodes != self._nodes:
             with transaction.atomic():
                 hold.renew()
@@ -104,10 +106,11 @@ class Observer:
 
     def _apply(self, reports: Mapping[Attempt, Report], hold: Hold) -> None:
         applied = {a.pk: report for a, report in reports.items() if self._applied.get(a.pk) == report}
-        if news := [attempt for attempt in reports if attempt.pk not in applied]:
+        news = [attempt for attempt in reports if attempt.pk not in applied]
+        for first in range(0, len(news), REPORTS_PER_COMMIT):
             with transaction.atomic():
                 hold.renew()
-                for attempt in news:
+                for attempt in news[first : first + REPORTS_PER_COMMIT]:
                     try:
                         with transaction.atomic():
                             apply_report(attempt.job_id, attempt.pk, reports[attempt])
@@ -134,12 +137,14 @@ class Observer:
         self._heartbeat_due = time.monotonic() + HEARTBEAT_SECONDS
 
 
-def _report(attempt: Attempt, listing: Mapping[str, Observation], shipment: Shipment, began: float) -> Report:
+def _report(
+    attempt: Attempt, listing: Mapping[str, Observation], shipment: Shipment, began: datetime
+) -> Report:
     return Report(
         tasks=listing.get(attempt.key, {}),
         launched=attempt.launched_at is not None,
         stop_sent=attempt.stop_sent_at is not None,
-        overdue=attempt.deadline is not None and attempt.deadline.timestamp() <= began,
+        missed_deadline=attempt.deadline if attempt.deadline and attempt.deadline <= began else None,
         logs_drained=frozenset(shipment.drained[attempt.key]),
     )
 

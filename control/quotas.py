@@ -43,10 +43,10 @@ def replace_tree(data: Any, *, actor: User | None, if_revision: int | None = Non
 
 @transaction.atomic
 def edit_queue(path: str, changes: Any, *, actor: User, if_revision: int | None = None) -> QueueTree:
-    """Each key that is given replaces that setting, and null clears it."""
+    """Only what is named changes, down to one resource of a limit. Null clears it."""
     tree = QueueTree.load()
     queue = tree.find(path)
-    declared = QueueSettings.parse(queue.declared | changes if isinstance(changes, dict) else changes)
+    declared = QueueSettings.parse(_merged(queue.declared, changes))
     try:
         return replace_tree(
             tree.as_data({queue.path: declared.as_data()}), actor=actor, if_revision=if_revision
@@ -55,6 +55,19 @@ def edit_queue(path: str, changes: Any, *, actor: User, if_revision: int | None 
         # The caller sent one queue's keys, so a place in the whole document would mean nothing.
         problem = refusal.problems[0]
         raise Malformed.at(problem.field.rpartition("].")[2], problem.message) from None
+
+
+def _merged(present: Any, changes: Any) -> Any:
+    if not isinstance(changes, dict):
+        return changes
+    merged = present | changes
+    # Replacing the map would let someone who lowers one limit lift all the others.
+    for key in ("max", "user_max"):
+        if (amounts := changes.get(key)) and isinstance(amounts, dict):
+            named = {resource.lower() for resource in amounts}
+            kept = {name: amount for name, amount in present.get(key, {}).items() if name not in named}
+            merged[key] = kept | {name: amount for name, amount in amounts.items() if amount is not None}
+    return merged
 
 
 def _check_clusters(document: QueuesDocument, tree: QueueTree) -> None:

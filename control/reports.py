@@ -28,7 +28,7 @@ class Report:
     tasks: Observation
     launched: bool
     stop_sent: bool
-    overdue: bool
+    missed_deadline: datetime | None
     logs_drained: frozenset[str]
 
 
@@ -56,7 +56,8 @@ class _Progress:
         self._note_starts()
         self._note_exits()
         self._note_departures()
-        if not attempt.outcome and self.report.overdue:
+        # A start in this very report has replaced the deadline that it missed.
+        if not attempt.outcome and attempt.deadline and attempt.deadline == self.report.missed_deadline:
             self._enforce_deadline()
         for task, old in zip(self.tasks, before, strict=True):
             if old != [getattr(task, field) for field in _TASK_FIELDS]:
@@ -151,9 +152,6 @@ class _Progress:
                 task.gone = seen.gone if seen and seen.run == task.run else self.report.stop_sent
 
     def _enforce_deadline(self) -> None:
-        # The start that this report brought has replaced the deadline that was overdue.
-        if not self.attempt.deadline or self.attempt.deadline > timezone.now():
-            return
         if self.attempt.started_at:
             reason = Reason(f"It reached its time limit of {format_duration(self.spec.time_limit or 0)}.")
             attempts.decide(self.attempt, Outcome.TIME_LIMIT, Move.FAIL, reason)

@@ -96,7 +96,8 @@ def _holdings() -> list[view.Holding]:
 
 
 def _waiting(snapshot: view.Snapshot) -> Sequence[view.WaitingClass]:
-    ready = Job.objects.filter(state=State.QUEUED).exclude(not_before__gt=timezone.now())
+    queued = Job.objects.filter(state=State.QUEUED, owner__is_active=True)
+    ready = queued.exclude(not_before__gt=timezone.now())
     counts = dict(ready.values_list("job_class").annotate(Count("pk")))
     classes = JobClass.objects.select_related("owner", "queue", "cluster").in_bulk(counts)
     requests = [(request_of(classes[class_id]), count) for class_id, count in counts.items()]

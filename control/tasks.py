@@ -8,7 +8,7 @@ from django.utils import timezone
 import bus
 from control import driver, scheduling
 from control.models import Lease
-from jobs.models import Attempt, Job
+from jobs.models import Job
 from jobs.states import State
 
 SWEEP_SECONDS = 1
@@ -23,8 +23,8 @@ def schedule() -> None:
 
 
 @shared_task(name=bus.Work.DRIVE.value)
-def drive(attempt_id: int) -> None:
-    driver.drive(attempt_id)
+def drive(cluster_id: int) -> None:
+    driver.drive(cluster_id)
 
 
 @shared_task(name=bus.Work.CLEAR_ORPHANS.value)
@@ -36,8 +36,8 @@ def clear_orphans(cluster_id: int) -> None:
 def sweep() -> None:
     """Find whatever is due, whether or not a message said so."""
     now = timezone.now()
-    for attempt_id in Attempt.objects.filter(cleaned=False, due_at__lte=now).values_list("pk", flat=True):
-        bus.nudge(bus.Work.DRIVE, attempt_id)
+    for cluster_id in driver.due_attempts().order_by().values_list("job__cluster", flat=True).distinct():
+        bus.nudge(bus.Work.DRIVE, cluster_id)
     queued = Job.objects.filter(state=State.QUEUED)
     interval = BUSY_PASS_INTERVAL if queued.exists() else IDLE_PASS_INTERVAL
     last_pass = Lease.objects.filter(name=scheduling.LEASE).values_list("expires_at", flat=True).first()

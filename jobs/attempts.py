@@ -48,7 +48,7 @@ def place(job: Job, members: Sequence[Member], nodes: Mapping[str, Node], *, sta
     names = sorted({member.node for member in members})
     where = ", ".join(names) if len(names) <= 3 else f"{len(names)} nodes"
     transition(job, Move.PLACE, Reason(f"Starting {count_tasks(len(tasks))} on {where}."))
-    bus.nudge(bus.Work.DRIVE, attempt.pk)
+    bus.nudge(bus.Work.DRIVE, job.cluster_id)
 
 
 def _allocations(job: Job, task: Task) -> Iterable[Allocation]:
@@ -94,7 +94,7 @@ def stop(attempt: Attempt, *, after: timedelta = timedelta(), actor: User | None
 def make_due(attempt: Attempt) -> None:
     attempt.due_at = timezone.now()
     attempt.save(update_fields=["due_at"])
-    bus.nudge(bus.Work.DRIVE, attempt.pk)
+    bus.nudge(bus.Work.DRIVE, attempt.job.cluster_id)
 
 
 def release(tasks: Sequence[Task]) -> None:

@@ -78,6 +78,9 @@ def _waiting(job: Job) -> replies.Waiting | None:
     if job.not_before and job.not_before > timezone.now():
         message = f"Attempt {job.attempt_count} ended early, so the next waits until {job.not_before:%X} UTC."
         blockers.insert(0, replies.Blocker(kind="backoff", message=message))
+    if not job.owner.is_active:
+        message = f"It is held while its owner, {job.owner.username}, is deactivated."
+        blockers.insert(0, replies.Blocker(kind="held", message=message))
     summary = blockers[0].message if blockers else "The scheduler is about to look at it."
     return replies.Waiting(summary=summary, blockers=blockers)
 

@@ -6,7 +6,6 @@ A test's transaction never commits, so every Celery and Channels message is lost
 import json
 
 from django.test import Client
-from django.utils import timezone
 
 from accounts.documents import NewUser
 from accounts.tokens import create_token
@@ -16,7 +15,6 @@ from control import configure, driver, scheduling
 from control.backends import submitter_for
 from control.invariants import violations
 from control.observer import Observer
-from jobs.models import Attempt
 from tests.waiting import eventually
 
 
@@ -95,8 +93,8 @@ class Pool:
         scheduling.run_passes()
 
     def drive(self):
-        for attempt in Attempt.objects.filter(cleaned=False, due_at__lte=timezone.now()):
-            driver.drive(attempt.pk)
+        for observer in self.observers:
+            driver.drive(observer.cluster.pk)
 
     def observe(self):
         for observer in self.observers:

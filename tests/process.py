@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import httpx
+import psutil
 
 from muster.client import Client
 from tests.leftovers import stop_local_tasks
@@ -70,6 +71,9 @@ class Server:
     def reach(self, job_id, state):
         eventually(lambda: self.client.job(job_id).state == state, lambda: self.client.job(job_id))
         return self.client.job(job_id)
+
+    def process_printed_by(self, job_id):
+        return psutil.Process(int(eventually(lambda: self.client.log(job_id).text)))
 
     def assert_healthy(self):
         health = self.request("GET", "health/").json()

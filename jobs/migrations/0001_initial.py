@@ -261,6 +261,10 @@ class Migration(migrations.Migration):
                         help_text="When the back end next has to be told something.", null=True
                     ),
                 ),
+                (
+                    "claimed_until",
+                    models.DateTimeField(help_text="Set while a worker is telling it.", null=True),
+                ),
                 ("cleaned", models.BooleanField(default=False, help_text="The back end has forgotten it.")),
                 (
                     "job",

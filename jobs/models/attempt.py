@@ -30,6 +30,7 @@ class Attempt(models.Model):
     stop_sent_at = models.DateTimeField(null=True)
     finished_at = models.DateTimeField(null=True)
     due_at = models.DateTimeField(null=True, help_text="When the back end next has to be told something.")
+    claimed_until = models.DateTimeField(null=True, help_text="Set while a worker is telling it.")
     cleaned = models.BooleanField(default=False, help_text="The back end has forgotten it.")
 
     class Meta:

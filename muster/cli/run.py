@@ -11,7 +11,6 @@ import typer
 from muster.cli.follow import follow_job
 from muster.cli.output import AsJson, connect, exit_status, print_json, status_line, tell
 from muster.client import ApiError
-from muster.specs.document import printable
 from muster.specs.errors import Malformed, Problem
 from muster.specs.frameworks import FRAMEWORKS
 from muster.specs.job import task_name
@@ -100,7 +99,8 @@ def run(
 def _name_for(command: list[str]) -> str:
     """Everyone sees a job's name, so it leaves out the arguments, which may hold secrets."""
     script = next((word for word in command[1:] if re.fullmatch(r"[\w./-]+\.(py|sh|ipynb|jl|R)", word)), "")
-    return printable(f"{Path(command[0]).name} {Path(script).name}")[:100].strip() or "run"
+    program = command[0] if re.fullmatch(r"[\w./+-]+", command[0]) else ""
+    return f"{Path(program).name} {Path(script).name}"[:100].strip() or "run"
 
 
 def _callers_environment() -> dict[str, str]:

@@ -150,7 +150,7 @@ class Client:
         return list(self._list(replies.Queue, "queues/"))
 
     def edit_queue(self, path: str, settings: Mapping[str, Any]) -> replies.Queue:
-        """Each key replaces that setting, and None clears it."""
+        """Only what is named changes, down to one resource of a limit. None clears it."""
         return replies.Queue.model_validate(self._call("PATCH", f"queues/{quote(path, safe='')}/", settings))
 
     def queue_tree(self) -> dict[str, Any]:

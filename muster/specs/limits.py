@@ -16,6 +16,7 @@ class Limits:
     tasks_per_job: int = 10_000
     queues: int = 10_000
     log_size: int = 100 * MIB
+    grace_seconds: int = 3600
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str]) -> Self:

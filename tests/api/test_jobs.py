@@ -46,6 +46,7 @@ def test_a_yaml_job_is_accepted_whatever_it_is_labelled(pool, content_type):
         (job(env={"A": "x" * 2**20}), 413, "larger than 1 MiB"),
         (job(queue="defualt"), 422, "queue: There is no queue 'root.defualt'. Did you mean 'root.default'?"),
         (job(cluster="lob"), 422, "cluster: There is no cluster 'lob'. Did you mean 'lab'?"),
+        (job(grace="2h"), 422, "grace: The most is 1h. An admin can raise the limit"),
         (job(gpu=8), 422, "needs 8 GPUs on one node, but no node of the cluster lab has more than 4"),
         (job(replicas=3, gpu=4), 422, "needs 12 GPUs at once, but the cluster lab has 8 in all"),
         ([job(), job(), job(gpu="many")], 400, "[2].roles.worker.resources.gpu:"),

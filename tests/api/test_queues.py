@@ -61,6 +61,13 @@ def test_every_edit_is_logged_with_who_what_and_before(pool, lead):
     }
 
 
+def test_editing_one_limit_keeps_the_others(pool):
+    pool.queues({"name": "default", "max": {"gpu": 4, "cpu": 8, "memory": "50G"}})
+    edited = pool.admin.ok("PATCH", "queues/default/", {"max": {"GPU": 3, "cpu": None}})
+    assert edited["max"] == {"gpu": 3, "memory": 50 * 10**9}
+    assert pool.admin.ok("PATCH", "queues/default/", {"max": {}})["max"] == {}
+
+
 def test_a_stale_if_match_changes_nothing(pool, lead):
     read = {"If-Match": lead.request("GET", "queue-tree/")["ETag"]}
     lead.ok("PATCH", "queues/research.speech/", {"max_jobs": 1}, headers=read)
@@ -83,7 +90,7 @@ def test_a_queues_admin_divides_and_narrows_it(lead):
     [
         ("research", {"max": {"gpu": 7}}),
         ("research", {"max": None}),
-        ("research", {"max": {"cpu": 1}}),
+        ("research", {"max": {"cpu": 1, "gpu": None}}),
         ("research", {"admins": ["eve"]}),
         ("other", {"max_jobs": 1}),
     ],

@@ -9,6 +9,8 @@ import pytest
 from tests.documents import job, until
 from tests.process import Server
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
@@ -51,10 +53,15 @@ def test_a_file_with_one_bad_job_submits_none(muster, shared_server):
     assert not list(shared_server.client.jobs(search="good-twin"))
 
 
-def test_logs_follow_a_job_through_its_retries(muster, shared_server):
-    job_id = shared_server.client.submit(job("echo try $MUSTER_ATTEMPT; exit 4", retries=1)).id
-    followed = muster("logs", "-f", job_id)
-    assert followed.stdout in ("try 1\ntry 2\n", "try 2\n")
+def test_logs_follow_a_job_through_its_retries(muster, shared_server, tmp_path):
+    gate = tmp_path / "gate"
+    job_id = shared_server.client.submit(
+        job(f"echo try $MUSTER_ATTEMPT; {until(gate)}; exit 4", retries=1)
+    ).id
+    follower = shared_server.begin("logs", "-f", job_id)
+    assert follower.stdout.readline() == "try 1\n"
+    gate.touch()
+    assert follower.stdout.read() == "try 2\n"
     assert muster("logs", job_id, "--attempt", 1).stdout == "try 1\n"
     muster("wait", job_id, status=4)
 
@@ -77,6 +84,14 @@ def test_run_uses_the_callers_folder_and_environment(muster, shared_server, tmp_
     arguments, variables = "['--key', 'a b;$x']", "['s3cret', None, '0']"
     assert ran.stdout.splitlines() == [f"{tmp_path}/env", str(tmp_path), arguments, variables]
     assert next(shared_server.client.jobs()).name == "python train.py"
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [(["TOKEN=s3cret", "python", "src/train.py"], "train.py"), (["python train.py --key=s3cret"], "run")],
+)
+def test_the_name_that_everyone_sees_holds_no_secret(muster, command, name):
+    assert json.loads(muster("run", "--detach", "--json", "--", *command).stdout)["name"] == name
 
 
 def test_run_prefixes_each_workers_lines_and_follows_retries(muster):

@@ -7,7 +7,7 @@ import psutil
 import pytest
 from django.utils import timezone
 
-from control import driver, observer
+from control import observer
 from jobs.models import Attempt
 from tests.documents import job, until
 from tests.submitters.support import is_running
@@ -84,25 +84,25 @@ def test_a_launch_message_that_arrives_twice_and_late_starts_one_set_of_tasks(
     pool, starts = local_pool, tmp_path / "starts"
     job_id = pool.admin.submit(job(f"echo $MUSTER_INDEX >> {starts}; echo up; sleep 1000", replicas=2, gpu=1))
     pool.schedule()
-    attempt, start = Attempt.objects.get(), pool.submitter.start
+    start = pool.submitter.start
 
     def start_beside_a_second_worker(*arguments):
         monkeypatch.undo()
-        driver.drive(attempt.pk)
+        pool.drive()
         assert not any(pool.submitter.observe().values())
         # Once the first worker's claim has run out, the second launches too.
-        Attempt.objects.update(due_at=timezone.now())
-        driver.drive(attempt.pk)
+        Attempt.objects.update(claimed_until=timezone.now())
+        pool.drive()
         start(*arguments)
 
     monkeypatch.setattr(pool.submitter, "start", start_beside_a_second_worker)
-    driver.drive(attempt.pk)
+    pool.drive()
     pool.until(lambda: pool.admin.log(job_id) and pool.admin.log(job_id, "task=worker-1"))
     assert pool.used()["gpu"] == 2
 
     pool.admin.cancel(job_id)
     pool.until(lambda: Attempt.objects.get().cleaned)
-    driver.drive(attempt.pk)
+    pool.drive()
     assert sorted(starts.read_text().split()) == ["0", "1"]
     assert (pool.submitter.observe(), pool.used()) == ({}, {})
 

@@ -98,6 +98,35 @@ def test_a_gang_that_does_not_start_in_time_is_taken_back_and_placed_elsewhere(p
     assert pool.reach(starting["id"], "running")["tasks"][0]["node"] != starting["tasks"][0]["node"]
 
 
+def test_a_start_seen_late_does_not_lose_the_time_limit(pool):
+    job_id = pool.admin.submit(job(time_limit="1h"))
+    pool.schedule()
+    pool.drive()
+    Attempt.objects.update(deadline=timezone.now())
+    pool.observe()
+    assert pool.admin.job(job_id)["state"] == "running"
+    Attempt.objects.update(deadline=timezone.now())
+    assert pool.reach(job_id, "failed")["attempts"][0]["outcome"] == "time_limit"
+
+
+def test_in_a_burst_a_stop_goes_first_and_one_cluster_takes_few_workers(pool, monkeypatch):
+    running = pool.run(job(), "running")["id"]
+    pool.admin.ok("POST", "jobs/", [job(cpu=0.1, memory="8Mi")] * (3 * driver.BATCH))
+    pool.schedule()
+    pool.admin.cancel(running)
+    calls = []
+
+    def start_while_more_messages_arrive(*_):
+        calls.append(Attempt.objects.exclude(claimed_until=None).count())
+        pool.drive()
+
+    monkeypatch.setattr(pool.submitter, "stop", lambda *_: calls.append("stop"))
+    monkeypatch.setattr(pool.submitter, "start", start_while_more_messages_arrive)
+    monkeypatch.setattr(driver, "REPEAT", timedelta(hours=1))
+    pool.drive()
+    assert (calls[0], len(calls[1:]), max(calls[1:])) == ("stop", 3 * driver.BATCH, driver.MOST_IN_FLIGHT)
+
+
 def test_absence_counts_only_in_a_listing_begun_after_the_launch(pool, monkeypatch):
     job_id, observe = pool.admin.submit(job()), pool.submitter.observe
     pool.schedule()
@@ -174,13 +203,13 @@ def test_a_pass_lists_only_the_jobs_that_could_start(pool, during_plan):
 def test_the_sweep_finds_what_no_message_announced(pool, monkeypatch):
     sent = []
     monkeypatch.setattr(bus, "nudge", lambda *message: sent.append(message))
-    pool.admin.submit(job())
+    pool.admin.ok("POST", "jobs/", [job()] * 3)
     pool.schedule()
     Lease.objects.filter(name=scheduling.LEASE).update(expires_at=timezone.now() - timedelta(minutes=1))
     assert "scheduler" in failing_checks(pool)
     sent.clear()
     tasks.sweep.run()
-    assert sent == [(bus.Work.DRIVE, Attempt.objects.get().pk), (bus.Work.SCHEDULE,)]
+    assert sent == [(bus.Work.DRIVE, Cluster.objects.get().pk), (bus.Work.SCHEDULE,)]
 
 
 def test_the_database_refuses_to_give_a_device_out_twice(pool):

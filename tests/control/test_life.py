@@ -192,3 +192,12 @@ def test_priority_goes_first_and_then_age(pool):
     pool.admin.cancel(holder)
     starts = {job_id: pool.reach(job_id, "succeeded")["started_at"] for job_id in ids}
     assert sorted(ids, key=starts.get) == [ids[1], ids[3], ids[0], ids[2]]
+
+
+def test_a_deactivated_users_job_is_held_until_they_are_back(pool):
+    job_id = pool.user("ada").submit(job())
+    pool.admin.ok("PATCH", "users/ada/", {"is_active": False})
+    pool.step()
+    assert pool.admin.job(job_id)["waiting"]["blockers"][0]["kind"] == "held"
+    pool.admin.ok("PATCH", "users/ada/", {"is_active": True})
+    pool.reach(job_id, "running")

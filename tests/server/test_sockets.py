@@ -8,6 +8,8 @@ from websockets.sync.client import connect
 from tests.documents import job, until
 from tests.waiting import PATIENCE, eventually
 
+pytestmark = pytest.mark.slow
+
 
 def cookie_of(server, username):
     server.client.create_user(username)

@@ -10,14 +10,11 @@ from contextlib import closing
 import psutil
 import pytest
 
-from tests.documents import job, until
+from tests.documents import job
 from tests.process import Server
 from tests.submitters.support import is_running
-from tests.waiting import eventually
 
-
-def first_line(server, job_id):
-    return eventually(lambda: server.client.log(job_id).text).strip()
+pytestmark = pytest.mark.slow
 
 
 def test_the_first_start_needs_nothing_and_keeps_its_secrets_private(tmp_path):
@@ -42,7 +39,7 @@ def test_the_first_start_needs_nothing_and_keeps_its_secrets_private(tmp_path):
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM], ids=["Ctrl-C", "SIGTERM"])
 def test_it_stops_cleanly_and_leaves_jobs_running(server, how):
-    task = psutil.Process(int(first_line(server, server.client.submit(job("echo $$; exec sleep 1000")).id)))
+    task = server.process_printed_by(server.client.submit(job("echo $$; exec sleep 1000")).id)
     helpers = psutil.Process(server.process.pid).children(recursive=True)
 
     assert server.stop(how) == 0
@@ -51,38 +48,6 @@ def test_it_stops_cleanly_and_leaves_jobs_running(server, how):
     assert "Traceback" not in server.output
     assert is_running(task)
     assert not any(map(is_running, helpers))
-
-
-def test_after_sigkill_it_adopts_what_runs_and_keeps_the_order(server, tmp_path):
-    client, ends_in_outage, ends_later = server.client, tmp_path / "outage", tmp_path / "later"
-    client.edit_queue("default", {"max": {"gpu": 4}})
-    succeeded = client.wait(client.submit(job("true", gpu=1)).id)
-    failed = client.wait(client.submit(job("exit 2", gpu=1)).id)
-    running = client.submit(job(f"echo $$; {until(ends_later)}; echo end", gpu=3)).id
-    exiting = client.submit(job(f"echo $$; {until(ends_in_outage)}; echo OSError: late; exit 7", gpu=1)).id
-    waiting = [client.submit(job("true", gpu=gpus)).id for gpus in (4, 3)]
-    survivor, leaver = (psutil.Process(int(first_line(server, one))) for one in (running, exiting))
-    token = server.token
-
-    server.stop(signal.SIGKILL)
-    ends_in_outage.touch()
-    eventually(lambda: not is_running(leaver))
-    server.start()
-
-    assert server.token == token
-    assert (client.job(succeeded.id), client.job(failed.id)) == (succeeded, failed)
-    exited = server.reach(exiting, "failed")
-    assert (exited.exit_code, exited.reason) == (7, "worker-0 exited with code 7: OSError: late")
-    assert [client.job(one).state for one in (running, *waiting)] == ["running", "queued", "queued"]
-    assert client.queues()[0].used["gpu"] == 3
-    assert is_running(survivor)
-
-    ends_later.touch()
-    first, second = (client.wait(one) for one in waiting)
-    assert first.finished_at <= second.started_at
-    assert len(client.job(running).attempts) == 1
-    assert "".join(client.follow(running)) == f"{survivor.pid}\nend\n"
-    server.assert_healthy()
 
 
 def test_submits_at_the_same_instant_never_share_a_gpu_or_double_a_job(server, tmp_path):

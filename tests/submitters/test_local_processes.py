@@ -126,7 +126,8 @@ class TestRaces(OnCluster):
 
         launcher.submitter.start(launch, StopsWhenRead())
         tasks = launcher.until_gone(launch.gang.key)
-        assert [(task.started_at, task.exit.cause) for task in tasks.values()] == [(None, Cause.STOPPED)] * 2
+        # The supervisor that was on its way finds the stop, and the second is never forked.
+        assert [(task.started_at, task.exit.cause) for task in tasks.values()] == [(None, Cause.STOPPED)]
         assert not (tmp_path / "ran").exists()
 
     def test_an_attempt_that_is_forgotten_while_observed_is_not_called_lost(self, harness, monkeypatch):

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 
 from muster.specs.clusters import DeclaredClusterSpec
@@ -115,7 +116,9 @@ class LocalSubmitter(Submitter):
                 t for t in tasks if not record_path(self._folder(key, t.member.name), t.member.run).exists()
             ]
 
-        self._fork_server.supervise(self._order(launch, task, secrets) for task in unclaimed())
+        # A large gang takes seconds to start, and a stop meanwhile spares the rest of it.
+        wanted = takewhile(lambda _: not (self._stops / key).exists(), unclaimed())
+        self._fork_server.supervise(self._order(launch, task, secrets) for task in wanted)
         if missing := unclaimed():
             raise Unreachable(f"no supervisor could start for {missing[0].member.name}. Is the disk full?")
 
