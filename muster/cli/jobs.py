@@ -15,7 +15,7 @@ from muster.specs.errors import Malformed
 from muster.specs.replies import Job
 from muster.specs.wording import describe_amounts, describe_devices
 
-JobIds = Annotated[list[int], typer.Argument(metavar="ID...", min=1)]
+JobIds = Annotated[list[int], typer.Argument(metavar="ID", min=1)]
 TIMED_OUT = 124
 ROWS_FOR_PEOPLE = 50
 

@@ -29,7 +29,7 @@ _FLAGS = {
 
 
 def run(
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
+    command: Annotated[list[str], typer.Argument(metavar="COMMAND", help="Put -- before it.")],
     gpu: Annotated[str | None, typer.Option(metavar="N", help="GPUs for each worker.")] = None,
     workers: Annotated[int, typer.Option(min=1, metavar="N")] = 1,
     framework: Annotated[str | None, typer.Option(help=" or ".join(FRAMEWORKS) + ".")] = None,
