@@ -24,7 +24,6 @@ def describe_job(job: Job, viewer: Viewer) -> replies.Job:
     return replies.Job(
         **_summary(job, viewer),
         spec=job.document if trusted else None,
-        notes=job.notes if trusted else [],
         tasks=[_task(task) for task in tasks],
         attempts=[_attempt(attempt, trusted) for attempt in attempts],
     )
@@ -60,6 +59,7 @@ def _summary(job: Job, viewer: Viewer) -> dict[str, Any]:
         "cluster": job.cluster.name,
         "state": job.state,
         "reason": waiting.summary if waiting else reason,
+        "notes": job.notes if job.notes and viewer.manages(job) else [],
         "priority": job.job_class.priority,
         "task_count": sum(role["replicas"] for role in job.job_class.roles),
         "resources": as_numbers(gang_size(job)),

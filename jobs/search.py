@@ -31,7 +31,7 @@ class JobFilters(Document):
     search: _Term = Field("", description="Part of the name, or the id.")
 
     def matching(self) -> QuerySet[Job]:
-        jobs = all_jobs().defer("document", "notes").order_by("-pk")
+        jobs = all_jobs().defer("document").order_by("-pk")
         if self.state:
             jobs = jobs.filter(state__in=self.state.split(","))
         if self.queue:

@@ -76,6 +76,7 @@ class JobSummary(Reply):
     cluster: str
     state: str
     reason: str
+    notes: list[str]
     priority: int
     task_count: int
     resources: Amounts
@@ -92,7 +93,6 @@ class JobSummary(Reply):
 
 class Job(JobSummary):
     spec: dict[str, Any] | None
-    notes: list[str]
     tasks: list[Task]
     attempts: list[Attempt]
 
