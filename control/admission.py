@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from django.conf import settings
@@ -19,10 +20,10 @@ from muster.specs.durations import format_duration
 from muster.specs.errors import CannotRun, Forbidden, Malformed, NotFound, TooLarge, quoted, suggest
 from muster.specs.job import JobSpec
 from muster.specs.limits import how_to_raise
-from muster.specs.queues import DEFAULT_QUEUE
 from muster.submitters.protocol import Submitter
 from muster.submitters.registry import BrokenPlugin
 from queues.models import Queue
+from queues.tree import default_among
 
 
 @dataclass(frozen=True)
@@ -63,17 +64,18 @@ class Admission:
         stored = spec.model_copy(update={"queue": queue.path, "cluster": cluster.name, "in_place": None})
         return Admitted(stored, job_class, notes, spec.in_place.env if spec.in_place else None)
 
+    @cached_property
+    def _default_queue(self) -> str:
+        if not (mine := self.world.tree.open_to(self._owner)):
+            raise Forbidden.at("queue", f"No queue takes jobs from {self._owner.username}. Ask an admin.")
+        if not (path := default_among(mine)):
+            raise CannotRun.at("queue", f"Say which queue to use. {suggest('', mine)}")
+        return path
+
     def _queue(self, spec: JobSpec) -> Queue:
         tree, owner = self.world.tree, self._owner
-        if (typed := spec.queue) is None:
-            mine = tree.open_to(owner)
-            if not mine:
-                raise Forbidden.at("queue", f"No queue takes jobs from {owner.username}. Ask an admin.")
-            if len(mine) > 1 and DEFAULT_QUEUE not in mine:
-                raise CannotRun.at("queue", f"Say which queue to use. {suggest('', mine)}")
-            typed = mine[0] if len(mine) == 1 else DEFAULT_QUEUE
         try:
-            queue = tree.find(typed)
+            queue = tree.find(spec.queue or self._default_queue)
         except NotFound as missing:
             raise CannotRun.at("queue", str(missing)) from None
         if not tree.is_leaf(queue.path):

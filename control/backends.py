@@ -1,6 +1,8 @@
 """This process's one submitter for each cluster."""
 
 import threading
+from collections.abc import Mapping
+from typing import Any
 
 from django.conf import settings
 
@@ -34,9 +36,9 @@ def _build(cluster: Cluster) -> Submitter:
         raise BrokenPlugin(f"The submitter '{cluster.submitter}' failed to start: {error}") from error
 
 
-def common_settings(cluster: Cluster) -> ClusterSpec:
+def common_settings(entry: Mapping[str, Any]) -> ClusterSpec:
     """The keys that every cluster has, readable even while its plugin is broken."""
-    return ClusterSpec.parse({k: v for k, v in cluster.settings.items() if k in ClusterSpec.model_fields})
+    return ClusterSpec.parse({k: v for k, v in entry.items() if k in ClusterSpec.model_fields})
 
 
 def close_submitters() -> None:

@@ -14,7 +14,7 @@ from control.models import Lease
 from control.quotas import replace_tree
 from jobs.models import Attempt, Job
 from jobs.states import UNFINISHED
-from muster.specs.clusters import ClustersDocument
+from muster.specs.clusters import ClustersDocument, ClusterSpec
 from muster.specs.errors import Conflict, Malformed, Refusal, join_field
 from muster.submitters.registry import NOT_YET, BrokenPlugin, installed_names, load_submitter
 from queues.models import Revision
@@ -42,33 +42,31 @@ def take_over() -> None:
 
 @transaction.atomic
 def configure_clusters(data: Any) -> None:
-    entries: dict[str, dict[str, Any]] = {}
+    listed: dict[str, dict[str, Any]] = {}
     for position, entry in enumerate(ClustersDocument.parse(data).clusters):
         try:
-            if (name := _checked_name(entry)) in entries:
-                raise Malformed.at("name", f"There are two clusters named {name}. Rename one.")
+            if (spec := _checked(entry)).name in listed:
+                raise Malformed.at("name", f"There are two clusters named {spec.name}. Rename one.")
         except Refusal as refusal:
             raise refusal.under(join_field("clusters", position)) from None
-        entries[name] = entry
-    submitters = {name: common_settings(Cluster(settings=entry)).submitter for name, entry in entries.items()}
+        listed[spec.name] = {"submitter": spec.submitter, "settings": entry, "position": position}
     for cluster in Cluster.objects.filter(active=True):
-        if submitters.get(cluster.name) != cluster.submitter:
+        if cluster.name not in listed or listed[cluster.name]["submitter"] != cluster.submitter:
             _check_unused(cluster)
     Cluster.objects.update(active=False, state=ClusterState.UNKNOWN, fault="", revision=F("revision") + 1)
-    for position, (name, entry) in enumerate(entries.items()):
-        fields = {"submitter": submitters[name], "settings": entry, "position": position, "active": True}
-        Cluster.objects.update_or_create(name=name, defaults=fields)
+    for name, fields in listed.items():
+        Cluster.objects.update_or_create(name=name, defaults=fields | {"active": True})
     close_submitters()
 
 
-def _checked_name(entry: dict[str, Any]) -> str:
-    common = common_settings(Cluster(settings=entry))
+def _checked(entry: dict[str, Any]) -> ClusterSpec:
+    common = common_settings(entry)
     if common.submitter in NOT_YET and common.submitter not in installed_names():
         raise Malformed.at("submitter", f"{common.submitter} is not supported yet. Use local or simulated.")
     # A plugin that fails to load breaks its own cluster, which its observer reports, and nothing else.
     with suppress(BrokenPlugin):
         load_submitter(common.submitter).settings_model.parse(entry)
-    return common.name
+    return common
 
 
 def _check_unused(cluster: Cluster) -> None:

@@ -10,7 +10,6 @@ from django.utils import timezone
 from clusters.models import Cluster, ClusterState
 from control import scheduling
 from control.invariants import violations
-from control.models import Lease
 from jobs.models import Attempt
 from muster.specs.durations import format_duration
 from muster.specs.quantities import MIB, format_bytes
@@ -33,9 +32,9 @@ def run_checks() -> list[Check]:
 
 
 def scheduler_check() -> Check:
-    if not (lease := Lease.objects.filter(name=scheduling.LEASE).first()):
+    if not (ended := scheduling.last_pass()):
         return Check(name="scheduler", ok=False, detail="No scheduling pass has run yet.")
-    idle = max(timezone.now() - lease.expires_at, timedelta())
+    idle = max(timezone.now() - ended, timedelta())
     detail = f"The last pass ended {format_duration(idle.total_seconds())} ago."
     return Check(name="scheduler", ok=idle < SILENCE, detail=detail)
 
@@ -57,8 +56,8 @@ def _stuck_attempts() -> Iterator[str]:
     stopping = Attempt.objects.filter(cleaned=False, finished_at=None, stop_after__lt=now - PAST_GRACE)
     for attempt in stopping.select_related("job"):
         assert attempt.stop_after is not None
-        if (late := (now - attempt.stop_after - PAST_GRACE).total_seconds() - attempt.job.spec.grace) > 0:
-            since = format_duration(late + PAST_GRACE.total_seconds())
+        if (late := now - attempt.stop_after - timedelta(seconds=attempt.job.spec.grace)) > PAST_GRACE:
+            since = format_duration(late.total_seconds())
             yield f"The tasks of {attempt.job} should have been gone {since} ago, and still hold their room."
 
 

@@ -32,7 +32,7 @@ def _over_allocated() -> Iterator[str]:
 def _partly_placed() -> Iterator[str]:
     live_tasks = Count("attempts__tasks", filter=Q(attempts__finished_at=None))
     for job in Job.objects.filter(state__in=PLACED).select_related("job_class").annotate(placed=live_tasks):
-        if job.placed != (wanted := sum(role["replicas"] for role in job.job_class.roles)):
+        if job.placed != (wanted := job.job_class.task_count):
             yield f"{job} is {job.state} with {job.placed} of its {wanted} tasks placed."
     held = used_by("task_id")
     live = Task.objects.filter(attempt__cleaned=False, attempt__finished_at=None, gone=False)

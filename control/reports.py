@@ -14,7 +14,7 @@ from jobs.states import Move, Outcome, TaskState
 from jobs.transitions import Reason, record
 from muster.specs.durations import format_duration
 from muster.specs.frameworks import FRAMEWORKS
-from muster.submitters.protocol import Cause, Exit, Observation
+from muster.submitters.protocol import Cause, Exit, Observation, TaskReport
 
 # When the deciding task succeeds, its peers are usually a moment from ending by themselves.
 LINGER_SECONDS = 5
@@ -71,10 +71,15 @@ class _Progress:
             linger = min(self.spec.grace, LINGER_SECONDS) if attempt.outcome == Outcome.SUCCEEDED else 0
             attempts.stop(attempt, after=timedelta(seconds=linger))
 
+    def _current_run(self, task: Task) -> TaskReport | None:
+        """None also while the back end still shows the run before a restart."""
+        seen = self.report.tasks.get(task.name)
+        return seen if seen and seen.run == task.run else None
+
     def _note_starts(self) -> None:
         for task in self.tasks:
-            seen = self.report.tasks.get(task.name)
-            if task.state == TaskState.STARTING and seen and seen.run == task.run and seen.started_at:
+            seen = self._current_run(task)
+            if task.state == TaskState.STARTING and seen and seen.started_at:
                 task.state = TaskState.RUNNING
                 task.started_at = task.started_at or datetime.fromtimestamp(seen.started_at, UTC)
         starts = [task.started_at for task in self.tasks if task.started_at]
@@ -101,12 +106,12 @@ class _Progress:
                 attempts.decide(self.attempt, Outcome.SUCCEEDED, Move.SUCCEED, reason, exit_code=0)
 
     def _exit_of(self, task: Task) -> Exit | None:
-        seen, now = self.report.tasks.get(task.name), timezone.now().timestamp()
-        if seen and seen.run == task.run:
+        if seen := self._current_run(task):
             return seen.exit
+        now = timezone.now().timestamp()
         if self.report.stop_sent:
             return Exit(cause=Cause.STOPPED, at=now)
-        if not seen and self.report.launched:
+        if task.name not in self.report.tasks and self.report.launched:
             return Exit(cause=Cause.LOST, at=now, message="its cluster no longer lists it")
         return None
 
@@ -148,8 +153,8 @@ class _Progress:
     def _note_departures(self) -> None:
         for task in self.tasks:
             if task.has_ended and not task.gone:
-                seen = self.report.tasks.get(task.name)
-                task.gone = seen.gone if seen and seen.run == task.run else self.report.stop_sent
+                seen = self._current_run(task)
+                task.gone = seen.gone if seen else self.report.stop_sent
 
     def _enforce_deadline(self) -> None:
         if self.attempt.started_at:
@@ -157,7 +162,7 @@ class _Progress:
             attempts.decide(self.attempt, Outcome.TIME_LIMIT, Move.FAIL, reason)
         else:
             late = attempts.count_tasks(sum(not task.started_at for task in self.tasks))
-            timeout = format_duration(common_settings(self.job.cluster).start_timeout)
+            timeout = format_duration(common_settings(self.job.cluster.settings).start_timeout)
             reason = Reason(f"{late} had not started after {timeout}, so the gang was taken back.")
             attempts.decide(self.attempt, Outcome.START_TIMEOUT, Move.REQUEUE, reason)
 

@@ -1,12 +1,14 @@
 """The scheduling pass: read one snapshot, plan, and commit the plan whole."""
 
 import logging
+from datetime import datetime
 
 from django.db import transaction
 
 import bus
 from control.backends import common_settings
 from control.leases import Hold, LeaseLost
+from control.models import Lease
 from control.snapshot import World
 from jobs import attempts
 from jobs.models import JobClass
@@ -32,6 +34,11 @@ def run_passes() -> None:
         raise
 
 
+def last_pass() -> datetime | None:
+    """When it ended. While one runs, this is in the future."""
+    return Lease.objects.filter(name=LEASE).values_list("expires_at", flat=True).first()
+
+
 def _one_pass(hold: Hold) -> bool:
     """False if queues or nodes were edited while it planned."""
     with transaction.atomic():
@@ -51,7 +58,7 @@ def _one_pass(hold: Hold) -> bool:
 
 
 def _commit_starts(world: World, decided: Plan) -> None:
-    clusters = {cluster.pk: common_settings(cluster) for cluster in world.clusters.values()}
+    clusters = {cluster.pk: common_settings(cluster.settings) for cluster in world.clusters.values()}
     for start in decided.starts:
         job = attempts.lock_job(start.job)
         if job.state == State.QUEUED:

@@ -7,7 +7,6 @@ from django.utils import timezone
 
 import bus
 from control import driver, scheduling
-from control.models import Lease
 from jobs.models import Job
 from jobs.states import State
 
@@ -40,6 +39,6 @@ def sweep() -> None:
         bus.nudge(bus.Work.DRIVE, cluster_id)
     queued = Job.objects.filter(state=State.QUEUED)
     interval = BUSY_PASS_INTERVAL if queued.exists() else IDLE_PASS_INTERVAL
-    last_pass = Lease.objects.filter(name=scheduling.LEASE).values_list("expires_at", flat=True).first()
+    last_pass = scheduling.last_pass()
     if not last_pass or last_pass + interval <= now or queued.filter(not_before__range=(last_pass, now)):
         bus.nudge(bus.Work.SCHEDULE)

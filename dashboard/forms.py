@@ -13,9 +13,9 @@ from muster.specs.parsing import parse_document
 ROLE = "worker"
 
 
-def _line(label: str, hint: str = "", **options: Any) -> forms.CharField:
+def _line(label: str, hint: str = "") -> forms.CharField:
     widget = forms.TextInput({"placeholder": hint, "autocomplete": "off", "spellcheck": "false"})
-    return forms.CharField(label=label, required=False, widget=widget, **options)
+    return forms.CharField(label=label, required=False, widget=widget)
 
 
 def _lines(label: str, hint: str, rows: int) -> forms.CharField:

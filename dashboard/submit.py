@@ -11,7 +11,7 @@ from dashboard.forms import DocumentForm, FieldsForm, YamlForm
 from dashboard.pages import page
 from muster.specs.errors import Refusal
 from muster.specs.queues import DEFAULT_QUEUE
-from queues.tree import QueueTree
+from queues.tree import QueueTree, default_among
 
 # It needs only a shell, and so little room that it starts beside anything.
 EXAMPLE = """\
@@ -43,7 +43,7 @@ def run_example(request: HttpRequest, user: User) -> HttpResponse:
 
 
 def _example(queues: list[str]) -> str:
-    needs_naming = len(queues) > 1 and DEFAULT_QUEUE not in queues
+    needs_naming = queues and not default_among(queues)
     return EXAMPLE.format(queue=f"queue: {queues[0]}\n" if needs_naming else "")
 
 

@@ -9,8 +9,8 @@ from accounts.models import User
 from jobs import attempts
 from jobs.models import Job
 from muster.specs.errors import Forbidden, NotFound
-from muster.specs.queues import lineage
-from queues.tree import paths_administered_by
+from queues.models import Queue
+from queues.tree import administers, queues_with_admins
 
 
 def all_jobs() -> QuerySet[Job]:
@@ -30,13 +30,13 @@ class Viewer:
         self.user = user
 
     @cached_property
-    def _administered(self) -> set[str]:
-        return paths_administered_by(self.user)
+    def _queues(self) -> dict[str, Queue]:
+        return queues_with_admins()
 
     def manages(self, job: Job) -> bool:
         if self.user.is_superuser or job.owner_id == self.user.pk:
             return True
-        return not self._administered.isdisjoint(lineage(job.queue.path))
+        return administers(self.user, job.queue.path, self._queues)
 
     def managed_job(self, job_id: int, *, to: str) -> Job:
         if not self.manages(job := find_job(job_id)):

@@ -86,7 +86,7 @@ def decide(
 
 def stop(attempt: Attempt, *, after: timedelta = timedelta(), actor: User | None = None) -> None:
     attempt.stop_after = timezone.now() + after
-    attempt.save(update_fields=["stop_after", "next_move", "reason", "private_reason"])
+    attempt.save(update_fields=["stop_after"])
     make_due(attempt)
     transition(attempt.job, Move.STOP, Reason(attempt.reason, attempt.private_reason), actor=actor)
 
@@ -136,9 +136,8 @@ def cancel(job: Job, actor: User) -> None:
         if not attempt.outcome:
             decide(attempt, Outcome.CANCELLED, Move.CANCEL, reason)
         elif attempt.next_move == Move.REQUEUE:
-            attempt.next_move = Move.CANCEL
-            attempt.reason = f"Cancelled by {actor.username} before the next attempt: {attempt.reason}"
-            attempt.private_reason = ""
+            reason = Reason(f"Cancelled by {actor.username} before the next attempt: {attempt.reason}")
+            decide(attempt, Outcome(attempt.outcome), Move.CANCEL, reason, exit_code=attempt.exit_code)
         else:
             return
         stop(attempt, actor=actor)

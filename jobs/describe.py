@@ -1,6 +1,5 @@
 """A job as one viewer may see it. The API and the pages both show exactly this."""
 
-from collections import Counter
 from typing import Any
 
 from django.utils import timezone
@@ -41,13 +40,6 @@ def describe_event(event: Event, *, trusted: bool) -> replies.Event:
     )
 
 
-def gang_size(job: Job) -> Counter[str]:
-    total: Counter[str] = Counter()
-    for role in job.job_class.roles:
-        total.update({resource: amount * role["replicas"] for resource, amount in role["size"].items()})
-    return total
-
-
 def _summary(job: Job, viewer: Viewer) -> dict[str, Any]:
     waiting = _waiting(job)
     reason = job.private_reason if job.private_reason and viewer.manages(job) else job.reason
@@ -61,8 +53,8 @@ def _summary(job: Job, viewer: Viewer) -> dict[str, Any]:
         "reason": waiting.summary if waiting else reason,
         "notes": job.notes if job.notes and viewer.manages(job) else [],
         "priority": job.job_class.priority,
-        "task_count": sum(role["replicas"] for role in job.job_class.roles),
-        "resources": as_numbers(gang_size(job)),
+        "task_count": job.job_class.task_count,
+        "resources": as_numbers(job.job_class.ask),
         "waiting": waiting,
         "exit_code": job.exit_code,
         "submitted_at": job.submitted_at,

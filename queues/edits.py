@@ -6,7 +6,7 @@ from typing import Any
 from accounts.models import User
 from muster.specs import replies
 from muster.specs.errors import Forbidden
-from muster.specs.queues import ROOT, QueuesDocument, QueueSettings
+from muster.specs.queues import QueuesDocument, QueueSettings
 from queues.models import Queue, QueueChange, Revision
 from queues.tree import QueueTree
 
@@ -36,8 +36,7 @@ def check_allowed(tree: QueueTree, changes: Sequence[QueueChange], actor: User) 
     if not any(tree.is_admin(actor, path) for path in tree.queues):
         raise Forbidden.at("", "Only a site admin, or an admin of a queue, may change queues.")
     for change in changes:
-        parent = change.path.rpartition(".")[0]
-        if parent != ROOT and tree.is_admin(actor, parent):
+        if tree.is_admin(actor, change.path.rpartition(".")[0]):
             continue
         if change.before is None or change.after is None or not tree.is_admin(actor, change.path):
             raise Forbidden.at("", f"{change.path} would be {change.action}, and is not yours to change.")

@@ -1,12 +1,12 @@
 """The whole tree, read once."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self
 
 from accounts.models import User
 from muster.specs.errors import NotFound, quoted, suggest
-from muster.specs.queues import ROOT, QueueSettings, full_path, lineage
+from muster.specs.queues import DEFAULT_QUEUE, ROOT, QueueSettings, full_path, lineage
 from queues.models import Queue, Revision
 
 
@@ -40,9 +40,7 @@ class QueueTree:
         return next(filter(None, (self.queues[above].settings.cluster for above in lineage(path))), None)
 
     def is_admin(self, user: User, path: str) -> bool:
-        """Whether the user administers this path, which need not exist yet."""
-        known = (self.queues[above].settings for above in lineage(path) if above in self.queues)
-        return user.is_superuser or any(user.principals.intersection(queue.admins) for queue in known)
+        return administers(user, path, self.queues)
 
     def may_submit(self, user: User, path: str) -> bool:
         lists = (self.queues[above].settings.submitters for above in lineage(path))
@@ -61,7 +59,18 @@ class QueueTree:
         return entries[ROOT]
 
 
-def paths_administered_by(user: User) -> set[str]:
-    """The queues that name the user as an admin, without reading those that name nobody."""
-    with_admins = Queue.objects.filter(removed=False, declared__has_key="admins")
-    return {queue.path for queue in with_admins if user.principals.intersection(queue.declared["admins"])}
+def administers(user: User, path: str, queues: Mapping[str, Queue]) -> bool:
+    """The path need not exist yet, and `queues` need only hold those that name admins."""
+    known = (queues[above].settings for above in lineage(path) if above in queues)
+    return user.is_superuser or any(user.principals.intersection(queue.admins) for queue in known)
+
+
+def queues_with_admins() -> dict[str, Queue]:
+    return {queue.path: queue for queue in Queue.objects.filter(removed=False, declared__has_key="admins")}
+
+
+def default_among(paths: Sequence[str]) -> str | None:
+    """Where a job that names no queue goes, given the queues that are open to its owner."""
+    if len(paths) == 1:
+        return paths[0]
+    return DEFAULT_QUEUE if DEFAULT_QUEUE in paths else None

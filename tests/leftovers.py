@@ -10,9 +10,6 @@ def stop_local_tasks(data):
     context = Context(state_dir=data / "submitters" / "local", work_dir=data / "work", log_size=MIB)
     for folder in context.state_dir.glob("clusters/*"):
         submitter = LocalSubmitter(LocalSettings.parse({"name": folder.name, "submitter": "local"}), context)
-        # A job's own stop may have given a long grace, and the first stop's grace stands.
-        for stop_file in folder.glob("stops/*"):
-            stop_file.write_text("0")
         eventually(lambda submitter=submitter: _stop_all(submitter))
         submitter.close()
 

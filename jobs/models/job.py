@@ -7,6 +7,7 @@ from accounts.models import User
 from clusters.models import Cluster
 from jobs.states import State
 from muster.specs.job import JobSpec
+from muster.specs.quantities import Resources, gang_total
 from queues.models import Queue
 
 
@@ -28,6 +29,14 @@ class JobClass(models.Model):
 
     def __str__(self) -> str:
         return self.digest
+
+    @property
+    def task_count(self) -> int:
+        return sum(role["replicas"] for role in self.roles)
+
+    @property
+    def ask(self) -> Resources:
+        return gang_total((role["replicas"], role["size"]) for role in self.roles)
 
 
 class Job(models.Model):

@@ -2,11 +2,11 @@ import json
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from math import inf
 from typing import Any, Self, TypeVar
 from urllib.parse import quote
 
 import httpx
-from pydantic import ValidationError
 
 from muster.client.discovery import find_server
 from muster.client.errors import ApiError, ClientError, Unavailable
@@ -122,19 +122,19 @@ class Client:
 
     def wait(self, job_id: int, *, timeout: float | None = None) -> replies.Job:
         """The job once it has finished, however it ended. Raises `TimeoutError`."""
-        deadline = None if timeout is None else time.monotonic() + timeout
+        deadline = inf if timeout is None else time.monotonic() + timeout
         while not (job := self._until(deadline, lambda: self.job(job_id))).finished:
-            if deadline is not None and time.monotonic() >= deadline:
+            if time.monotonic() >= deadline:
                 raise TimeoutError(f"Job {job_id} is still {job.state}: {job.reason}")
             time.sleep(POLL_SECONDS)
         return job
 
     def patiently(self, read: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
         """Call a method that only reads, again and again while the server is away."""
-        return self._until(None, lambda: read(*args, **kwargs))
+        return self._until(inf, lambda: read(*args, **kwargs))
 
-    def _until(self, deadline: float | None, read: Callable[[], Result]) -> Result:
-        give_up, told = min(time.monotonic() + self.patience, deadline or float("inf")), False
+    def _until(self, deadline: float, read: Callable[[], Result]) -> Result:
+        give_up, told = min(time.monotonic() + self.patience, deadline), False
         while True:
             try:
                 return read()
@@ -233,6 +233,6 @@ def _content_of(response: httpx.Response) -> Any:
         if response.is_success:
             return response.json()
         error = replies.Error.model_validate_json(response.content)
-    except (ValidationError, ValueError):
+    except ValueError:
         raise ApiError(status, f"{response.url} did not answer as Muster does (status {status}).") from None
     raise ApiError(status, error.detail, error.errors)

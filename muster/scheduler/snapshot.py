@@ -1,11 +1,10 @@
 """What the scheduler knows. Amounts are millicores, bytes and thousandths of a device."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from muster.specs.quantities import Resources
+from muster.specs.quantities import Resources, gang_total
 from muster.specs.queues import QueueSettings
 
 
@@ -64,10 +63,7 @@ class Request:
 
     @cached_property
     def ask(self) -> Resources:
-        total: Counter[str] = Counter()
-        for role in self.roles:
-            total.update({resource: amount * role.replicas for resource, amount in role.size.items()})
-        return total
+        return gang_total((role.replicas, role.size) for role in self.roles)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Amounts of resources. Inside Muster they are integers: millicores, bytes, thousandths of a device."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from fractions import Fraction
@@ -38,6 +39,14 @@ _OTHER_SPELLINGS = {
 
 def is_device(resource: str) -> bool:
     return resource not in (CPU, MEMORY)
+
+
+def gang_total(roles: Iterable[tuple[int, Resources]]) -> Counter[str]:
+    """What a gang needs at once, from each role's replicas and task size."""
+    total: Counter[str] = Counter()
+    for replicas, size in roles:
+        total.update({resource: amount * replicas for resource, amount in size.items()})
+    return total
 
 
 def parse_resource_name(typed: str) -> str:
