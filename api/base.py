@@ -26,11 +26,16 @@ Method = TypeVar("Method", bound=Callable[..., Response])
 
 
 class NoQuery(Document):
-    not_yet = {"dry_run": "A dry run"}
-
     @classmethod
     def explain_unknown_key(cls, key: str) -> str:
-        return super().explain_unknown_key(key) if key in cls.not_yet else "This route takes no parameters."
+        hint = " To see what a job would do, POST it to jobs/preview/." if key == "dry_run" else ""
+        return f"This route takes no parameters.{hint}"
+
+
+class DryRun(Document):
+    never_blank = {"dry_run": "Write dry_run=true, or leave it out."}
+
+    dry_run: bool = Field(False, description="Say what would happen, and store nothing.")
 
 
 class Paging(Document):
@@ -41,6 +46,7 @@ class Paging(Document):
 class Endpoint(APIView):
     content_negotiation_class = AlwaysJson
     http_method_names = ["get", "post", "put", "patch", "delete", "head"]
+    write_query: type[Document] = NoQuery
 
     @property
     def user(self) -> User:
@@ -51,7 +57,7 @@ class Endpoint(APIView):
         super().initial(request, *args, **kwargs)
         # A write that ignored ?dry_run=true would do the very thing that its caller meant to avoid.
         if request.method not in ("GET", "HEAD"):
-            self.query(NoQuery)
+            self.query(self.write_query)
 
     def document(self) -> Any:
         """JSON is YAML, so the content type does not matter, and `curl -d` works without one."""

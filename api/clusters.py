@@ -2,16 +2,21 @@ from rest_framework.permissions import AllowAny
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from api.base import Endpoint, Paging, operation, page_of
+from api.base import Endpoint, Paging, answer, operation, page_of
 from clusters.models import Cluster
 from control.health import run_checks
-from control.inventory import describe_nodes, present_nodes
+from control.inventory import describe_nodes, present_nodes, set_drained
 from muster.specs import replies
+from muster.specs.document import Document
 from muster.specs.fields import Text
 
 
-class NodesQuery(Paging):
+class InCluster(Document):
     cluster: Text | None = None
+
+
+class NodesQuery(InCluster, Paging):
+    pass
 
 
 class Nodes(Endpoint):
@@ -22,6 +27,24 @@ class Nodes(Endpoint):
         return self.page(
             nodes.filter(cluster__name=query.cluster) if query.cluster else nodes, query, describe_nodes
         )
+
+
+class Drain(Endpoint):
+    write_query = InCluster
+
+    @operation("drain_node", replies.Node, query=InCluster)
+    def post(self, request: Request, name: str) -> Response:
+        """For site admins. The node takes no new task, and those that it has run on."""
+        return answer(set_drained(name, True, cluster=self.query(InCluster).cluster, actor=self.user))
+
+
+class Resume(Endpoint):
+    write_query = InCluster
+
+    @operation("resume_node", replies.Node, query=InCluster)
+    def post(self, request: Request, name: str) -> Response:
+        """For site admins. The node takes tasks again."""
+        return answer(set_drained(name, False, cluster=self.query(InCluster).cluster, actor=self.user))
 
 
 class Clusters(Endpoint):

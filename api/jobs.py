@@ -1,15 +1,20 @@
-from pydantic import RootModel
+from pydantic import Field, RootModel
 from rest_framework.request import Request
 from rest_framework.response import Response
 
 from api.base import Endpoint, Paging, answer, operation, page_of
+from control.explaining import explained_job
+from control.job_edits import edit_job
+from control.previews import preview_jobs
 from control.submit import submit
 from jobs.access import Viewer, cancel_job, find_job
 from jobs.describe import describe_event, describe_job, summarize_job
+from jobs.holds import hold_job, release_job
 from jobs.logs.reading import LogQuery, read_log
 from jobs.search import JobFilters
 from muster.specs import replies
-from muster.specs.job import JobSpec
+from muster.specs.document import Document
+from muster.specs.job import JobChanges, JobSpec
 
 
 class JobsQuery(JobFilters, Paging):
@@ -22,6 +27,14 @@ class JobOrList(RootModel[JobSpec | list[JobSpec]]):
 
 class Submitted(RootModel[replies.Job | list[replies.Job]]):
     pass
+
+
+class Previewed(RootModel[replies.Preview | list[replies.Preview]]):
+    pass
+
+
+class JobQuery(Document):
+    explain: bool = Field(True, description="False leaves out what is costly to work out about a wait.")
 
 
 class Jobs(Endpoint):
@@ -40,11 +53,44 @@ class Jobs(Endpoint):
         return answer(described if isinstance(data, list) else described[0], 201)
 
 
+class Preview(Endpoint):
+    @operation("preview", Previewed, body=JobOrList)
+    def post(self, request: Request) -> Response:
+        """What the next pass would do with a job, or with a list of jobs. Nothing is stored."""
+        previews = preview_jobs(data := self.document(), self.user)
+        return answer(previews if isinstance(data, list) else previews[0])
+
+
 class Job(Endpoint):
-    @operation("get_job", replies.Job)
+    @operation("get_job", replies.Job, query=JobQuery)
     def get(self, request: Request, job_id: int) -> Response:
         """The spec and any error text are left out for those who may not read the logs."""
-        return answer(describe_job(find_job(job_id), Viewer(self.user)))
+        viewer = Viewer(self.user)
+        if JobQuery.parse({"explain": request.query_params.get("explain") or None}).explain:
+            return answer(explained_job(job_id, viewer)[1])
+        return answer(describe_job(find_job(job_id), viewer))
+
+    @operation("edit_job", replies.Job, body=JobChanges)
+    def patch(self, request: Request, job_id: int) -> Response:
+        """For admins: a waiting job's priority or queue, or a job's time limit."""
+        viewer = Viewer(self.user)
+        return answer(describe_job(edit_job(job_id, self.document(), viewer), viewer))
+
+
+class Hold(Endpoint):
+    @operation("hold_job", replies.Job)
+    def post(self, request: Request, job_id: int) -> Response:
+        """A waiting job does not start, and blocks nobody, until it is released. Safe to repeat."""
+        viewer = Viewer(self.user)
+        return answer(describe_job(hold_job(job_id, viewer), viewer))
+
+
+class Release(Endpoint):
+    @operation("release_job", replies.Job)
+    def post(self, request: Request, job_id: int) -> Response:
+        """Only an admin can undo an admin's hold. Safe to repeat."""
+        viewer = Viewer(self.user)
+        return answer(describe_job(release_job(job_id, viewer), viewer))
 
 
 class Cancel(Endpoint):

@@ -1,16 +1,26 @@
 import re
 
+from pydantic import RootModel
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from api.base import Endpoint, Paging, answer, operation, page_of
-from control.quotas import describe_queues, edit_queue, replace_tree
+from api.base import DryRun, Endpoint, Paging, answer, operation, page_of
+from control.previews import preview_edit
+from control.quotas import check_queue, check_tree, describe_queues, edit_queue, replace_tree
 from muster.specs import replies
 from muster.specs.errors import Conflict
 from muster.specs.queues import QueuesDocument, QueueSettings
 from queues.edits import describe_change
 from queues.models import QueueChange
 from queues.tree import QueueTree
+
+
+class QueueOrPreview(RootModel[replies.Queue | replies.QueuesPreview]):
+    pass
+
+
+class TreeOrPreview(RootModel[QueuesDocument | replies.QueuesPreview]):
+    pass
 
 
 def _tagged(response: Response, tree: QueueTree) -> Response:
@@ -41,29 +51,40 @@ class Queues(Endpoint):
 
 
 class Queue(Endpoint):
+    write_query = DryRun
+
     @operation("get_queue", replies.Queue)
     def get(self, request: Request, path: str) -> Response:
         """One queue. 'root.' is optional."""
         return _one_queue(QueueTree.load(), path)
 
-    @operation("edit_queue", replies.Queue, body=QueueSettings, headers=["If-Match"])
+    @operation("edit_queue", QueueOrPreview, body=QueueSettings, query=DryRun, headers=["If-Match"])
     def patch(self, request: Request, path: str) -> Response:
         """Only what is named changes, down to one resource of a limit. Null clears it."""
-        tree = edit_queue(path, self.document(), actor=self.user, if_revision=_expected_revision(request))
-        return _one_queue(tree, path)
+        data, revision = self.document(), _expected_revision(request)
+        if self.query(DryRun).dry_run:
+            return answer(
+                preview_edit(lambda: check_queue(path, data, actor=self.user, if_revision=revision))
+            )
+        return _one_queue(edit_queue(path, data, actor=self.user, if_revision=revision), path)
 
 
 class Tree(Endpoint):
+    write_query = DryRun
+
     @operation("get_queue_tree", QueuesDocument)
     def get(self, request: Request) -> Response:
         """The queues document. Its ETag is the revision."""
         tree = QueueTree.load()
         return _tagged(Response(tree.as_data()), tree)
 
-    @operation("replace_queue_tree", QueuesDocument, body=QueuesDocument, headers=["If-Match"])
+    @operation("replace_queue_tree", TreeOrPreview, body=QueuesDocument, query=DryRun, headers=["If-Match"])
     def put(self, request: Request) -> Response:
         """Replace the whole tree, or nothing. A stale If-Match gets 409."""
-        tree = replace_tree(self.document(), actor=self.user, if_revision=_expected_revision(request))
+        data, revision = self.document(), _expected_revision(request)
+        if self.query(DryRun).dry_run:
+            return answer(preview_edit(lambda: check_tree(data, actor=self.user, if_revision=revision)))
+        tree = replace_tree(data, actor=self.user, if_revision=revision)
         return _tagged(Response(tree.as_data()), tree)
 
 

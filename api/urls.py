@@ -12,8 +12,11 @@ _viewer = csp_update({"style-src": ["'self'", "'unsafe-inline'"]})(
 app_name = "api"
 urlpatterns = [
     path("jobs/", jobs.Jobs.as_view()),
+    path("jobs/preview/", jobs.Preview.as_view()),
     path("jobs/<int:job_id>/", jobs.Job.as_view()),
     path("jobs/<int:job_id>/cancel/", jobs.Cancel.as_view()),
+    path("jobs/<int:job_id>/hold/", jobs.Hold.as_view()),
+    path("jobs/<int:job_id>/release/", jobs.Release.as_view()),
     path("jobs/<int:job_id>/logs/", jobs.Logs.as_view(), name="logs"),
     path("jobs/<int:job_id>/events/", jobs.Events.as_view()),
     path("queues/", queues.Queues.as_view()),
@@ -22,6 +25,8 @@ urlpatterns = [
     path("queue-changes/", queues.Changes.as_view()),
     path("clusters/", clusters.Clusters.as_view()),
     path("nodes/", clusters.Nodes.as_view()),
+    path("nodes/<str:name>/drain/", clusters.Drain.as_view()),
+    path("nodes/<str:name>/resume/", clusters.Resume.as_view()),
     path("health/", clusters.Health.as_view()),
     path("me/", users.Me.as_view()),
     path("users/", users.Users.as_view()),

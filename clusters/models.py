@@ -47,6 +47,8 @@ class Node(models.Model):
     labels = models.JSONField(default=dict)
     up = models.BooleanField(default=True)
     note = models.TextField(default="")
+    drained = models.BooleanField(default=False, help_text="An admin has closed it to new tasks.")
+    silent_since = models.DateTimeField(null=True, help_text="When it was first seen down, or not listed.")
     present = models.BooleanField(default=True)
 
     class Meta:

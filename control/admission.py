@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,27 +12,42 @@ from django.conf import settings
 from accounts.models import User
 from clusters.models import Cluster
 from control.backends import submitter_for
-from control.snapshot import World, request_of
+from control.snapshot import request_of
+from control.world import World
 from jobs.models import JobClass
-from muster.scheduler import never_fits
+from muster.scheduler import EmptyPool
 from muster.specs import frameworks
 from muster.specs.durations import format_duration
-from muster.specs.errors import CannotRun, Forbidden, Malformed, NotFound, TooLarge, quoted, suggest
+from muster.specs.errors import (
+    CannotRun,
+    Forbidden,
+    Malformed,
+    NotFound,
+    Problem,
+    Refusal,
+    TooLarge,
+    quoted,
+    suggest,
+)
 from muster.specs.job import JobSpec
 from muster.specs.limits import how_to_raise
+from muster.specs.quantities import WHOLE, is_device
+from muster.specs.queue_rules import default_time_limit, inherited
 from muster.submitters.protocol import Submitter
 from muster.submitters.registry import BrokenPlugin
 from queues.models import Queue
-from queues.tree import default_among
+from queues.tree import QueueTree, default_among
 
 
 @dataclass(frozen=True)
-class Admitted:
+class Examined:
     spec: JobSpec
     job_class: JobClass
     """Not saved yet."""
     notes: Sequence[str]
     private_env: dict[str, str] | None
+    misfits: Sequence[Problem]
+    """Why it could never start. A job that has any is not accepted."""
 
 
 class Admission:
@@ -41,28 +56,52 @@ class Admission:
     def __init__(self, owner: User) -> None:
         self.world = World.load()
         self._owner = owner
-        self._idle = self.world.when_idle()
-        self._known_to_fit: set[str] = set()
+        self._empty = EmptyPool(self.world.without_jobs())
+        self._misfits: dict[str, list[Problem]] = {}
 
-    def admit(self, data: Any) -> Admitted:
+    def examine_all(self, data: Any, *, must_fit: bool) -> list[Examined]:
+        """`data` is a job document, or a list of them."""
+        if not isinstance(data, list):
+            return [self._examine(data, must_fit)]
+        if not data:
+            raise Malformed.at("", "The list is empty. Send at least one job.")
+        if len(data) > (most := settings.MUSTER_LIMITS.jobs_per_request):
+            message = f"The list has {len(data):,} jobs, and the most in one request is {most:,}."
+            raise TooLarge.at("", f"{message} {how_to_raise('jobs_per_request')}")
+        examined = []
+        for position, document in enumerate(data):
+            try:
+                examined.append(self._examine(document, must_fit))
+            except Refusal as refusal:
+                raise refusal.under(f"[{position}]") from None
+        return examined
+
+    def _examine(self, data: Any, must_fit: bool) -> Examined:
         spec, notes = frameworks.prepare(_parse(data))
-        queue = self._queue(spec)
+        queue, tree = self._queue(spec), self.world.tree
         cluster = self._cluster(spec, queue)
         submitter = self._submitter(cluster)
         notes += submitter.check(spec)
-        if spec.in_place and spec.in_place.machine != submitter.machine():
-            raise CannotRun.at(
-                "in_place",
-                f"The cluster {cluster.name} does not run tasks on the machine that this came from, so the "
-                "job cannot run in place. Run the command on the server's machine, or apply a job file.",
-            )
-        job_class = self._job_class(spec, queue, cluster, submitter)
-        if job_class.digest not in self._known_to_fit:
-            if problems := never_fits(self._idle, request_of(job_class)):
-                raise CannotRun(*problems)
-            self._known_to_fit.add(job_class.digest)
+        _check_submitter_can(spec, cluster, submitter)
+        if not spec.time_limit and (limit := default_time_limit(tree.settings, queue.path)):
+            spec = spec.model_copy(update={"time_limit": limit})
+            notes.append(f"It has no time_limit, so it gets {format_duration(limit)} from {queue.path}.")
+        job_class = new_class(
+            owner=self._owner,
+            queue=queue,
+            cluster=cluster,
+            priority=spec.priority,
+            roles=_roles(spec, submitter.settings.per_gpu),
+            preemption=spec.preemption,
+            within=spec.within or "",
+        )
+        if job_class.digest not in self._misfits:
+            self._misfits[job_class.digest] = self._empty.problems(request_of(job_class))
+        misfits = self._misfits[job_class.digest] + too_long(tree, queue.path, spec.time_limit)
+        if misfits and must_fit:
+            raise CannotRun(*misfits)
         stored = spec.model_copy(update={"queue": queue.path, "cluster": cluster.name, "in_place": None})
-        return Admitted(stored, job_class, notes, spec.in_place.env if spec.in_place else None)
+        return Examined(stored, job_class, notes, spec.in_place.env if spec.in_place else None, misfits)
 
     @cached_property
     def _default_queue(self) -> str:
@@ -74,21 +113,16 @@ class Admission:
 
     def _queue(self, spec: JobSpec) -> Queue:
         tree, owner = self.world.tree, self._owner
-        try:
-            queue = tree.find(spec.queue or self._default_queue)
-        except NotFound as missing:
-            raise CannotRun.at("queue", str(missing)) from None
-        if not tree.is_leaf(queue.path):
-            below = [path for path in tree.queues if path.startswith(f"{queue.path}.") and tree.is_leaf(path)]
-            message = f"{queue.path} only holds other queues, and takes no jobs. {suggest('', below)}"
-            raise CannotRun.at("queue", message)
+        queue = find_leaf(tree, spec.queue or self._default_queue)
         if not tree.may_submit(owner, queue.path):
             raise Forbidden.at("queue", f"{owner.username} is not among the submitters of {queue.path}.")
         return queue
 
     def _cluster(self, spec: JobSpec, queue: Queue) -> Cluster:
         clusters = self.world.clusters
-        name = spec.cluster or self.world.tree.default_cluster(queue.path) or next(iter(clusters))
+        name = (
+            spec.cluster or inherited(self.world.tree.settings, queue.path, "cluster") or next(iter(clusters))
+        )
         if name not in clusters:
             raise CannotRun.at("cluster", f"There is no cluster {quoted(name)}. {suggest(name, clusters)}")
         return clusters[name]
@@ -104,20 +138,57 @@ class Admission:
             raise Forbidden.at("cluster", message)
         return submitter
 
-    def _job_class(self, spec: JobSpec, queue: Queue, cluster: Cluster, submitter: Submitter) -> JobClass:
-        roles = [
-            {"name": name, "replicas": role.replicas, "size": role.task_size(submitter.settings.per_gpu)}
-            for name, role in spec.roles.items()
-        ]
-        identity = json.dumps([self._owner.pk, queue.pk, cluster.pk, spec.priority, roles], sort_keys=True)
-        return JobClass(
-            digest=hashlib.sha256(identity.encode()).hexdigest(),
-            owner=self._owner,
-            queue=queue,
-            cluster=cluster,
-            priority=spec.priority,
-            roles=roles,
+
+def find_leaf(tree: QueueTree, typed: str) -> Queue:
+    try:
+        queue = tree.find(typed)
+    except NotFound as missing:
+        raise CannotRun.at("queue", str(missing)) from None
+    if not tree.is_leaf(queue.path):
+        below = [path for path in tree.queues if path.startswith(f"{queue.path}.") and tree.is_leaf(path)]
+        message = f"{queue.path} only holds other queues, and takes no jobs. {suggest('', below)}"
+        raise CannotRun.at("queue", message)
+    return queue
+
+
+def too_long(tree: QueueTree, path: str, time_limit: float | None) -> list[Problem]:
+    longest = inherited(tree.settings, path, "max_time_limit")
+    if not longest or (time_limit and time_limit <= longest):
+        return []
+    asked = f"a time limit of {format_duration(time_limit)}" if time_limit else "no time limit"
+    return [
+        Problem("time_limit", f"The job has {asked}, but {path} allows at most {format_duration(longest)}.")
+    ]
+
+
+def new_class(*, owner: User, queue: Queue, cluster: Cluster, **shape: Any) -> JobClass:
+    identity = json.dumps([owner.pk, queue.pk, cluster.pk, shape], sort_keys=True)
+    digest = hashlib.sha256(identity.encode()).hexdigest()
+    return JobClass(digest=digest, owner=owner, queue=queue, cluster=cluster, **shape)
+
+
+def _roles(spec: JobSpec, per_gpu: Mapping[str, int]) -> list[dict[str, Any]]:
+    return [
+        {"name": name, "replicas": role.replicas, "size": role.task_size(per_gpu)}
+        | ({"gpu_models": role.gpu_model} if role.gpu_model else {})
+        for name, role in spec.roles.items()
+    ]
+
+
+def _check_submitter_can(spec: JobSpec, cluster: Cluster, submitter: Submitter) -> None:
+    if spec.in_place and spec.in_place.machine != submitter.machine():
+        raise CannotRun.at(
+            "in_place",
+            f"The cluster {cluster.name} does not run tasks on the machine that this came from, so the "
+            "job cannot run in place. Run the command on the server's machine, or apply a job file.",
         )
+    for name, role in spec.roles.items():
+        for kind, amount in role.resources.items():
+            if is_device(kind) and amount % WHOLE and not submitter.shares_devices:
+                message = (
+                    f"The cluster {cluster.name} cannot share a device among tasks. Ask for a whole one."
+                )
+                raise CannotRun.at(f"roles.{name}.resources.{kind}", message)
 
 
 def _parse(data: Any) -> JobSpec:

@@ -24,6 +24,7 @@ from muster.submitters.protocol import Refused, Submitter
 # After this long a batch is taken to have died with its worker. Every call is safe to repeat.
 CLAIM = timedelta(seconds=60)
 REPEAT = timedelta(seconds=3)
+RETRY_LOST = timedelta(seconds=30)
 BATCH = 20
 # However much one cluster has to do, it leaves workers free for passes and for the other clusters.
 MOST_IN_FLIGHT = 2 * BATCH
@@ -94,6 +95,12 @@ def _try(attempt_id: int) -> _Result:
 
 def _do_what_is_due(attempt: Attempt, submitter: Submitter) -> _Result:
     if attempt.finished_at:
+        if attempt.tasks.filter(gone=False).exists():
+            # They were written off with their node, and must not outlive its return.
+            submitter.stop(attempt.key, 0)
+            return _Result(
+                {"stop_sent_at": attempt.stop_sent_at or timezone.now()}, timezone.now() + RETRY_LOST
+            )
         if attempt.tasks.filter(log__done=False).exists():
             return _Result()
         submitter.forget(attempt.key)
@@ -101,7 +108,7 @@ def _do_what_is_due(attempt: Attempt, submitter: Submitter) -> _Result:
     if attempt.stop_after:
         if attempt.stop_after > timezone.now():
             return _Result(due_next=attempt.stop_after)
-        submitter.stop(attempt.key, attempt.job.spec.grace)
+        submitter.stop(attempt.key, attempt.job.grace)
         return _Result({"stop_sent_at": attempt.stop_sent_at or timezone.now()}, timezone.now() + REPEAT)
     try:
         _start_tasks(attempt, submitter)

@@ -11,12 +11,12 @@ from clusters.models import Cluster, ClusterState
 from control import scheduling
 from control.invariants import violations
 from jobs.models import Attempt
+from muster.scheduler.snapshot import PAST_GRACE
 from muster.specs.durations import format_duration
 from muster.specs.quantities import MIB, format_bytes
 from muster.specs.replies import Check
 
 SILENCE = timedelta(seconds=45)
-PAST_GRACE = timedelta(seconds=60)
 LEAST_FREE_DISK = 100 * MIB
 MOST_FAULTS_NAMED = 10
 
@@ -53,11 +53,11 @@ def cluster_check(cluster: Cluster) -> Check:
 
 def _stuck_attempts() -> Iterator[str]:
     now = timezone.now()
-    stopping = Attempt.objects.filter(cleaned=False, finished_at=None, stop_after__lt=now - PAST_GRACE)
+    stopping = Attempt.objects.filter(cleaned=False, finished_at=None, stop_after__lt=now)
     for attempt in stopping.select_related("job"):
         assert attempt.stop_after is not None
-        if (late := now - attempt.stop_after - timedelta(seconds=attempt.job.spec.grace)) > PAST_GRACE:
-            since = format_duration(late.total_seconds())
+        if (late := (now - attempt.stop_after).total_seconds() - attempt.job.grace) > PAST_GRACE:
+            since = format_duration(late)
             yield f"The tasks of {attempt.job} should have been gone {since} ago, and still hold their room."
 
 

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from django.db import transaction
-from django.db.models import Count, Q
+from django.db.models import Count, Q, Sum
 
 from clusters.models import Cluster, Node
 from jobs.models import Attempt, Job, Task
-from jobs.states import PLACED
+from jobs.states import PLACED, State
 from jobs.usage import live_allocations, used_by
-from muster.specs.quantities import format_amount, format_figure, format_resources
+from muster.specs.quantities import WHOLE, format_amount, format_figure, format_resources
 
 
 @transaction.atomic
@@ -18,9 +18,13 @@ def violations() -> list[str]:
 
 
 def _over_allocated() -> Iterator[str]:
-    holders = live_allocations().exclude(device=None).values_list("node__name", "resource", "device__address")
-    for node, kind, address, count in holders.annotate(count=Count("pk")).filter(count__gt=1):
-        yield f"{kind} {address} on {node} is held {count} times."
+    holders = (
+        live_allocations()
+        .exclude(device=None)
+        .values_list("device", "node__name", "resource", "device__address")
+    )
+    for _, node, kind, address, total in holders.annotate(total=Sum("amount")).filter(total__gt=WHOLE):
+        yield f"{kind} {address} on {node} is given out {format_figure(kind, total)} times."
     used = used_by("node_id")
     for node in Node.objects.in_bulk([node_id for (node_id,) in used]).values():
         for resource, capacity in node.capacity.items():
@@ -35,7 +39,9 @@ def _partly_placed() -> Iterator[str]:
         if job.placed != (wanted := job.job_class.task_count):
             yield f"{job} is {job.state} with {job.placed} of its {wanted} tasks placed."
     held = used_by("task_id")
-    live = Task.objects.filter(attempt__cleaned=False, attempt__finished_at=None, gone=False)
+    live = Task.objects.filter(
+        attempt__cleaned=False, attempt__finished_at=None, gone=False, written_off=False
+    )
     for task in live.select_related("attempt"):
         if dict(holds := held[task.pk,]) != task.size:
             needs = format_resources(task.size)
@@ -49,6 +55,10 @@ def _held_without_a_place() -> Iterator[str]:
     unfinished = Attempt.objects.filter(cleaned=False, finished_at=None)
     for attempt in unfinished.exclude(job__state__in=PLACED).select_related("job"):
         yield f"{attempt.job} is {attempt.job.state}, but its attempt {attempt.number} has not finished."
+    for job in Job.objects.filter(reservation__isnull=False).exclude(state=State.RESERVING):
+        yield f"{job} is {job.state}, and has placeholders that it should have given back."
+    for job in Job.objects.filter(state=State.RESERVING, reservation=None):
+        yield f"{job} is reserving, but has no placeholders."
 
 
 def _unknown_to_us() -> Iterator[str]:

@@ -1,16 +1,26 @@
 """Nodes and devices: storing what a back end reports, and describing them with their use."""
 
+import logging
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime, timedelta
 
-from django.db.models import F, Prefetch, QuerySet
+from django.db import transaction
+from django.db.models import F, Prefetch, Q, QuerySet
+from django.utils import timezone
 
 import bus
+from accounts.models import User
+from accounts.users import require_admin
 from clusters.models import Cluster, ClusterState, Device, Node
+from control.backends import common_settings
 from jobs.usage import device_holders, used_by
 from muster.specs import replies
-from muster.specs.quantities import WHOLE, as_numbers
+from muster.specs.errors import Malformed, NotFound, quoted, suggest
+from muster.specs.quantities import WHOLE, as_number, as_numbers
 from muster.submitters.protocol import NodeReport
+
+logger = logging.getLogger(__name__)
 
 
 def present_nodes() -> QuerySet[Node]:
@@ -50,7 +60,46 @@ def store_nodes(cluster: Cluster, reports: Sequence[NodeReport]) -> None:
         unique_fields=["node", "kind", "address"],
         update_fields=["position", "model", "declared", "external_user", "present"],
     )
+    heard, known = Q(up=True, present=True), Node.objects.filter(cluster=cluster)
+    known.filter(heard).update(silent_since=None)
+    known.filter(~heard, silent_since=None).update(silent_since=timezone.now())
     replan(cluster)
+
+
+def lost_nodes(cluster: Cluster, now: datetime) -> frozenset[int]:
+    timeout = timedelta(seconds=common_settings(cluster.settings).node_timeout)
+    silent = Node.objects.filter(cluster=cluster, silent_since__lte=now - timeout)
+    # On one machine, a node that is no longer listed has only been renamed, and its tasks run on.
+    return frozenset(
+        (silent.filter(present=True) if cluster.machine else silent).values_list("pk", flat=True)
+    )
+
+
+@transaction.atomic
+def set_drained(name: str, drained: bool, *, cluster: str | None, actor: User) -> replies.Node:
+    """A drained node takes no new task, and those that it has run on. Safe to repeat."""
+    require_admin(actor, "drain or resume a node")
+    nodes = present_nodes().select_related("cluster")
+    nodes = nodes.filter(cluster__name=cluster) if cluster else nodes
+    if not (found := list(nodes.filter(name=name))):
+        where = f" in the cluster {quoted(cluster)}" if cluster else ""
+        advice = suggest(name, nodes.values_list("name", flat=True))
+        raise NotFound.at("", f"There is no node {quoted(name)}{where}. {advice}")
+    if len(found) > 1:
+        advice = suggest("", (node.cluster.name for node in found))
+        raise Malformed.at("cluster", f"Several clusters have a node {quoted(name)}, so name one. {advice}")
+    if (node := found[0]).drained != drained:
+        node.drained = drained
+        node.save(update_fields=["drained"])
+        replan(node.cluster)
+        logger.info(
+            "%s %s the node %s of %s.",
+            actor.username,
+            "drained" if drained else "resumed",
+            node,
+            node.cluster,
+        )
+    return describe_nodes([node])[0]
 
 
 def replan(cluster: Cluster) -> None:
@@ -63,14 +112,15 @@ def describe_nodes(nodes: Iterable[Node]) -> list[replies.Node]:
     return [_describe_node(node, used[node.pk,], holders) for node in nodes]
 
 
-def _describe_node(node: Node, used: Counter[str], holders: dict[int, int]) -> replies.Node:
+def _describe_node(node: Node, used: Counter[str], holders: Mapping[int, Counter[int]]) -> replies.Node:
     devices = node.devices.all()
     capacity = node.capacity | {kind: n * WHOLE for kind, n in Counter(d.kind for d in devices).items()}
     up = node.up and node.cluster.state == ClusterState.UP
     return replies.Node(
         name=node.name,
         cluster=node.cluster.name,
-        state="up" if up else "down",
+        state="down" if not up else "up" if not node.drained else "draining" if used else "drained",
+        drained=node.drained,
         note=node.note,
         labels=node.labels,
         capacity=as_numbers(capacity),
@@ -81,8 +131,10 @@ def _describe_node(node: Node, used: Counter[str], holders: dict[int, int]) -> r
                 address=device.address,
                 model=device.model,
                 declared=device.declared,
-                state="busy" if device.pk in holders else "external" if device.external_user else "free",
-                job=holders.get(device.pk),
+                state="busy" if holders[device.pk] else "external" if device.external_user else "free",
+                job=next(iter(holders[device.pk]), None),
+                jobs=list(holders[device.pk]),
+                used=as_number(device.kind, holders[device.pk].total()),
                 user=device.external_user or None,
             )
             for device in devices

@@ -12,7 +12,7 @@ from django.utils import timezone
 import bus
 from clusters.models import Cluster, ClusterState
 from control.backends import submitter_for
-from control.inventory import replan, store_nodes
+from control.inventory import lost_nodes, replan, store_nodes
 from control.leases import Hold, LeaseLost
 from control.reports import Report, apply_report
 from control.shipping import Shipment, ship_logs
@@ -82,12 +82,13 @@ class Observer:
             return None
         # Logs go first, so that whoever hears of an exit can already read what led to it.
         shipment = ship_logs(self.cluster, submitter, listing, hold)
-        self._apply({a: _report(a, listing, shipment, began) for a in open_attempts}, hold)
         if nodes != self._nodes:
             with transaction.atomic():
                 hold.renew()
                 store_nodes(self.cluster, nodes)
             self._nodes = nodes
+        lost = lost_nodes(self.cluster, began) if open_attempts else frozenset()
+        self._apply({a: _report(a, listing, shipment, lost, began) for a in open_attempts}, hold)
         self._note_state(
             hold,
             state=ClusterState.UP,
@@ -138,7 +139,11 @@ class Observer:
 
 
 def _report(
-    attempt: Attempt, listing: Mapping[str, Observation], shipment: Shipment, began: datetime
+    attempt: Attempt,
+    listing: Mapping[str, Observation],
+    shipment: Shipment,
+    lost: frozenset[int],
+    began: datetime,
 ) -> Report:
     return Report(
         tasks=listing.get(attempt.key, {}),
@@ -146,6 +151,7 @@ def _report(
         stop_sent=attempt.stop_sent_at is not None,
         missed_deadline=attempt.deadline if attempt.deadline and attempt.deadline <= began else None,
         logs_drained=frozenset(shipment.drained[attempt.key]),
+        lost_nodes=lost,
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from django.conf import settings
@@ -10,51 +11,78 @@ from django.db import transaction
 import bus
 from accounts.models import User
 from clusters.models import Cluster
-from jobs.states import PLACED, UNFINISHED, State
+from jobs.states import PLACED, UNFINISHED, WAITING
 from jobs.usage import count_jobs, used_by
 from muster.specs import replies
-from muster.specs.errors import Conflict, Malformed, TooLarge, quoted, suggest
+from muster.specs.errors import Conflict, Malformed, Problem, TooLarge, quoted, suggest
+from muster.specs.gpu_models import amount_of, model_of, model_resource
 from muster.specs.limits import how_to_raise
-from muster.specs.quantities import as_numbers
-from muster.specs.queues import QueuesDocument, QueueSettings, ancestors, lineage
-from queues.edits import Declared, changes_between, check_allowed, declared_in, save_tree
-from queues.models import Queue
+from muster.specs.quantities import CPU, GPU, MEMORY, as_numbers
+from muster.specs.queue_paths import ancestors, lineage
+from muster.specs.queue_rules import INHERITED_KEYS, QUOTA_KEYS, inherited
+from muster.specs.queues import QueuesDocument, QueueSettings
+from queues.edits import Declared, changes_between, declared_in, save_tree, tree_of
+from queues.models import Queue, QueueChange
+from queues.rights import check_allowed
 from queues.tree import QueueTree
 
 
-def replace_tree(data: Any, *, actor: User | None, if_revision: int | None = None) -> QueueTree:
+@dataclass(frozen=True)
+class Edit:
+    """An edit that has passed every check, and is not saved."""
+
+    before: QueueTree
+    after: QueueTree
+    changes: Sequence[QueueChange]
+
+
+def check_tree(data: Any, *, actor: User | None, if_revision: int | None = None) -> Edit:
+    """The one verdict on a tree, however it was asked for."""
     document = QueuesDocument.parse(data)
     if len(wanted := declared_in(document)) > (most := settings.MUSTER_LIMITS.queues):
         raise TooLarge.at("queues", f"There are more than {most:,} queues. {how_to_raise('queues')}")
-    with transaction.atomic():
-        tree = QueueTree.load()
-        if if_revision not in (None, tree.revision):
-            message = f"The queues have changed since you read them, and are now at revision {tree.revision}."
-            raise Conflict.at("If-Match", f"{message} Read them again and redo the edit.")
-        changes = changes_between(tree, wanted)
-        if actor:
-            check_allowed(tree, changes, actor)
-        _check_clusters(document, tree)
-        _check_jobs_keep_their_queues(wanted)
-        save_tree(tree, wanted, changes, actor)
-        bus.nudge(bus.Work.SCHEDULE)
-        return QueueTree.load()
+    tree = QueueTree.load()
+    if if_revision not in (None, tree.revision):
+        message = f"The queues have changed since you read them, and are now at revision {tree.revision}."
+        raise Conflict.at("If-Match", f"{message} Read them again and redo the edit.")
+    edit = Edit(tree, tree_of(wanted, tree.revision), changes_between(tree, wanted))
+    if actor:
+        check_allowed(tree, edit.after, edit.changes, actor)
+    _check_clusters(document, tree)
+    _check_jobs_keep_their_queues(wanted)
+    return edit
 
 
-@transaction.atomic
-def edit_queue(path: str, changes: Any, *, actor: User, if_revision: int | None = None) -> QueueTree:
+def check_queue(path: str, changes: Any, *, actor: User, if_revision: int | None = None) -> Edit:
     """Only what is named changes, down to one resource of a limit. Null clears it."""
     tree = QueueTree.load()
     queue = tree.find(path)
     declared = QueueSettings.parse(_merged(queue.declared, changes))
     try:
-        return replace_tree(
+        return check_tree(
             tree.as_data({queue.path: declared.as_data()}), actor=actor, if_revision=if_revision
         )
     except Malformed as refusal:
         # The caller sent one queue's keys, so a place in the whole document would mean nothing.
-        problem = refusal.problems[0]
-        raise Malformed.at(problem.field.rpartition("].")[2], problem.message) from None
+        raise Malformed(
+            *(Problem(p.field.rpartition("].")[2], p.message) for p in refusal.problems)
+        ) from None
+
+
+@transaction.atomic
+def replace_tree(data: Any, *, actor: User | None, if_revision: int | None = None) -> QueueTree:
+    return _save(check_tree(data, actor=actor, if_revision=if_revision), actor)
+
+
+@transaction.atomic
+def edit_queue(path: str, changes: Any, *, actor: User, if_revision: int | None = None) -> QueueTree:
+    return _save(check_queue(path, changes, actor=actor, if_revision=if_revision), actor)
+
+
+def _save(edit: Edit, actor: User | None) -> QueueTree:
+    save_tree(edit.before, edit.after, edit.changes, actor)
+    bus.nudge(bus.Work.SCHEDULE)
+    return QueueTree.load()
 
 
 def _merged(present: Any, changes: Any) -> Any:
@@ -62,10 +90,12 @@ def _merged(present: Any, changes: Any) -> Any:
         return changes
     merged = present | changes
     # Replacing the map would let someone who lowers one limit lift all the others.
-    for key in ("max", "user_max"):
+    for key in QUOTA_KEYS:
         if (amounts := changes.get(key)) and isinstance(amounts, dict):
             named = {resource.lower() for resource in amounts}
-            kept = {name: amount for name, amount in present.get(key, {}).items() if name not in named}
+            kept = {
+                name: amount for name, amount in present.get(key, {}).items() if name.lower() not in named
+            }
             merged[key] = kept | {name: amount for name, amount in amounts.items() if amount is not None}
     return merged
 
@@ -90,25 +120,33 @@ def _check_jobs_keep_their_queues(wanted: Declared) -> None:
 
 def describe_queues(tree: QueueTree, queues: Iterable[Queue]) -> Sequence[replies.Queue]:
     used: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    for (leaf,), resources in used_by("job__queue__path").items():
+    for (leaf, model), resources in used_by("job__queue__path", "device__model").items():
         for path in lineage(leaf):
             used[path].update(resources)
+            if GPU in resources:
+                used[path][model_resource(model)] += resources[GPU]
     running = _rolled_up(count_jobs(PLACED, "queue__path"))
-    waiting = _rolled_up(count_jobs((State.QUEUED,), "queue__path"))
+    waiting = _rolled_up(count_jobs(WAITING, "queue__path"))
     return [
         replies.Queue(
-            **queue.settings.model_dump(mode="json"),
+            **queue.settings.model_dump(mode="json")
+            | {key: inherited(tree.settings, queue.path, key) for key in INHERITED_KEYS},
             path=queue.path,
             name=queue.name,
             leaf=tree.is_leaf(queue.path),
-            used=as_numbers(
-                dict.fromkeys([*queue.settings.max, "cpu", "memory", "gpu"], 0) | used[queue.path]
-            ),
+            used=_used(queue.settings, used[queue.path]),
             running_jobs=running[queue.path],
             waiting_jobs=waiting[queue.path],
         )
         for queue in queues
     ]
+
+
+def _used(queue: QueueSettings, usage: Mapping[str, int]) -> replies.Amounts:
+    """A GPU model is listed only under the name that the queue's own quota gives it."""
+    limited = [name for key in QUOTA_KEYS for name in getattr(queue, key)]
+    names = [*limited, CPU, MEMORY, GPU, *(name for name in usage if model_of(name) is None)]
+    return as_numbers({name: amount_of(usage, name) for name in names})
 
 
 def _rolled_up(by_leaf: Mapping[tuple[Any, ...], int]) -> Counter[str]:

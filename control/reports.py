@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from typing import Any
 
 from django.utils import timezone
 
@@ -14,11 +15,12 @@ from jobs.states import Move, Outcome, TaskState
 from jobs.transitions import Reason, record
 from muster.specs.durations import format_duration
 from muster.specs.frameworks import FRAMEWORKS
+from muster.specs.wording import count_tasks
 from muster.submitters.protocol import Cause, Exit, Observation, TaskReport
 
 # When the deciding task succeeds, its peers are usually a moment from ending by themselves.
 LINGER_SECONDS = 5
-_TASK_FIELDS = ["state", "run", "started_at", "exit_code", "gone"]
+_TASK_FIELDS = ["state", "run", "started_at", "exit_code", "gone", "written_off"]
 
 
 @dataclass(frozen=True)
@@ -30,15 +32,15 @@ class Report:
     stop_sent: bool
     missed_deadline: datetime | None
     logs_drained: frozenset[str]
+    lost_nodes: frozenset[int]
 
 
 def apply_report(job_id: int, attempt_id: int, report: Report) -> None:
     """Call it in a transaction."""
     attempt = attempts.lock_job(job_id).attempts.get(pk=attempt_id)
     tasks = list(attempt.tasks.all())
-    if not attempt.finished_at:
-        _Progress(attempt, tasks, report).advance()
-    complete = [task for task in tasks if task.gone and task.name in report.logs_drained]
+    _Progress(attempt, tasks, report).advance()
+    complete = [t for t in tasks if t.written_off or (t.gone and t.name in report.logs_drained)]
     if Log.objects.filter(task__in=complete, done=False).update(done=True):
         bus.broadcast(bus.log_topic(job_id))
     if attempt.finished_at and not attempt.tasks.filter(log__done=False).exists():
@@ -52,24 +54,35 @@ class _Progress:
 
     def advance(self) -> None:
         attempt, was_decided = self.attempt, bool(self.attempt.outcome)
-        before = [[getattr(task, field) for field in _TASK_FIELDS] for task in self.tasks]
+        before = list(map(_fields_of, self.tasks))
         self._note_starts()
         self._note_exits()
         self._note_departures()
+        self._note_lost_nodes()
         # A start in this very report has replaced the deadline that it missed.
         if not attempt.outcome and attempt.deadline and attempt.deadline == self.report.missed_deadline:
             self._enforce_deadline()
-        for task, old in zip(self.tasks, before, strict=True):
-            if old != [getattr(task, field) for field in _TASK_FIELDS]:
-                task.save(update_fields=_TASK_FIELDS)
-                bus.broadcast(bus.job_topic(self.job.pk))
+        self._save([task for task, old in zip(self.tasks, before, strict=True) if old != _fields_of(task)])
+        if attempt.finished_at:
+            return
+        attempts.release(
+            [task for task in self.tasks if task.written_off or (task.gone and not attempt.outcome)]
+        )
         if not attempt.outcome:
-            attempts.release([task for task in self.tasks if task.gone])
-        elif all(task.gone for task in self.tasks):
+            return
+        if all(task.gone or task.written_off for task in self.tasks):
+            self._keep_a_success_that_came_first()
             attempts.finish(attempt)
         elif not was_decided:
             linger = min(self.spec.grace, LINGER_SECONDS) if attempt.outcome == Outcome.SUCCEEDED else 0
             attempts.stop(attempt, after=timedelta(seconds=linger))
+
+    def _save(self, changed: list[Task]) -> None:
+        if changed:
+            Task.objects.bulk_create(
+                changed, update_conflicts=True, unique_fields=["id"], update_fields=_TASK_FIELDS
+            )
+            bus.broadcast(bus.job_topic(self.job.pk))
 
     def _current_run(self, task: Task) -> TaskReport | None:
         """None also while the back end still shows the run before a restart."""
@@ -156,15 +169,46 @@ class _Progress:
                 seen = self._current_run(task)
                 task.gone = seen.gone if seen else self.report.stop_sent
 
+    def _note_lost_nodes(self) -> None:
+        """Nobody can say that such a task is gone, so the job goes on without it, and its room stays shut."""
+        for task in self.tasks:
+            if task.node_id in self.report.lost_nodes and not task.gone and not task.written_off:
+                task.written_off = True
+                if task.has_ended:
+                    continue
+                task.state = TaskState.LOST
+                if not self.attempt.outcome:
+                    timeout = format_duration(common_settings(self.job.cluster.settings).node_timeout)
+                    reason = Reason(
+                        f"{task.name} was lost: its node {task.node} has been silent for {timeout}."
+                    )
+                    attempts.decide(self.attempt, Outcome.NODE_LOST, Move.REQUEUE, reason)
+
+    def _keep_a_success_that_came_first(self) -> None:
+        """A job that had finished, unknown to the pass that preempted it, must not run again."""
+        attempt, deciding = self.attempt, FRAMEWORKS[self.spec.framework].deciding_roles(self.spec)
+        if attempt.outcome != Outcome.PREEMPTED or not attempt.stop_after:
+            return
+        ends = (self._exit_of(task) for task in self.tasks if task.role in deciding)
+        stopped = attempt.stop_after.timestamp()
+        if all(end and end.cause == Cause.EXITED and end.code == 0 and end.at <= stopped for end in ends):
+            attempts.decide(
+                attempt, Outcome.SUCCEEDED, Move.SUCCEED, Reason(self._success(deciding)), exit_code=0
+            )
+
     def _enforce_deadline(self) -> None:
         if self.attempt.started_at:
             reason = Reason(f"It reached its time limit of {format_duration(self.spec.time_limit or 0)}.")
             attempts.decide(self.attempt, Outcome.TIME_LIMIT, Move.FAIL, reason)
         else:
-            late = attempts.count_tasks(sum(not task.started_at for task in self.tasks))
+            late = count_tasks(sum(not task.started_at for task in self.tasks))
             timeout = format_duration(common_settings(self.job.cluster.settings).start_timeout)
             reason = Reason(f"{late} had not started after {timeout}, so the gang was taken back.")
             attempts.decide(self.attempt, Outcome.START_TIMEOUT, Move.REQUEUE, reason)
+
+
+def _fields_of(task: Task) -> list[Any]:
+    return [getattr(task, field) for field in _TASK_FIELDS]
 
 
 def _prefixed(opening: str, reason: Reason) -> Reason:

@@ -1,75 +1,49 @@
-"""From the database to the scheduler's view of it."""
+"""From the database to the scheduler's view of it. Read it in the transaction that loaded the world."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+from math import inf
+from typing import Any
 
-from django.db.models import Count, QuerySet
-from django.utils import timezone
+from django.db.models import Count, F, FloatField, Min, Q, QuerySet
 
-from clusters.models import Cluster, Node
-from control.inventory import present_nodes
-from jobs.models import Job, JobClass
-from jobs.states import PLACED, State
-from jobs.usage import count_jobs, device_holders, live_allocations, used_by
-from muster.scheduler import most_that_could_start
+from control.world import NodeRow, World
+from jobs.ledger import recent_usage
+from jobs.models import Attempt, Job, JobClass, Reservation, Task
+from jobs.states import WAITING, Move, State
+from jobs.usage import live_allocations
+from muster.scheduler import Listing
 from muster.scheduler import snapshot as view
-from queues.models import Revision
-from queues.tree import QueueTree
+from muster.scheduler.rooms import Share
+from muster.specs.gpu_models import model_resource
+from muster.specs.quantities import CPU, GPU, MEMORY, WHOLE
+
+# Classes up to this size are read whole, all in one query.
+SMALL_CLASS = 16
+# To forecast a start, every waiting job has to be read. With more than these there is no forecast.
+MOST_JOBS_FORECAST = 5000
+
+_JOB_FIELDS = ("pk", "time_limit", "grace", "avoid_nodes", "reserves_after")
 
 
-@dataclass(frozen=True)
-class World:
-    """The rows behind a snapshot: what admins and back ends have declared."""
+def take_snapshot(world: World, *, forecast: bool = False, including: Collection[int] = ()) -> view.Snapshot:
+    """`including` names waiting jobs that have to be listed even if they cannot start."""
+    snapshot = world.without_jobs()
+    now = datetime.fromtimestamp(snapshot.now, UTC)
+    clusters = {
+        name: replace(cluster, in_doubt=list(_in_doubt(world, name)))
+        for name, cluster in snapshot.clusters.items()
+    }
+    snapshot = replace(snapshot, clusters=clusters, running=_running(world), ledger=recent_usage(now))
+    return replace(snapshot, waiting=_waiting(snapshot, offered(now), forecast, including))
 
-    tree: QueueTree
-    clusters: Mapping[str, Cluster]
-    nodes: Mapping[str, Mapping[str, Node]]
 
-    @classmethod
-    def load(cls) -> Self:
-        clusters = {cluster.name: cluster for cluster in Cluster.objects.filter(active=True)}
-        by_id: defaultdict[int, dict[str, Node]] = defaultdict(dict)
-        for node in present_nodes():
-            by_id[node.cluster_id][node.name] = node
-        return cls(QueueTree.load(), clusters, {name: by_id[c.pk] for name, c in clusters.items()})
-
-    def is_current(self) -> bool:
-        revisions = dict(Cluster.objects.filter(active=True).values_list("name", "revision"))
-        same_clusters = revisions == {name: cluster.revision for name, cluster in self.clusters.items()}
-        return same_clusters and Revision.current() == self.tree.revision
-
-    def when_idle(self) -> view.Snapshot:
-        """With no jobs at all, which is enough to tell whether one could ever fit."""
-        clusters = {
-            name: view.Cluster([_node(node, {}, set()) for node in nodes.values()])
-            for name, nodes in self.nodes.items()
-        }
-        return view.Snapshot(self.tree.settings, clusters)
-
-    def now(self) -> view.Snapshot:
-        """Call it in the transaction that loaded the world."""
-        used, taken = used_by("node_id"), set(device_holders()) | self._possibly_held_under_another_name()
-        clusters = {
-            name: view.Cluster(
-                [_node(node, used[node.pk,], taken) for node in nodes.values()], self.clusters[name].outage
-            )
-            for name, nodes in self.nodes.items()
-        }
-        snapshot = view.Snapshot(self.tree.settings, clusters, _holdings())
-        return replace(snapshot, waiting=_waiting(snapshot))
-
-    def _possibly_held_under_another_name(self) -> set[int]:
-        """After one machine's nodes are declared anew, a running task's card may be any of the new rows."""
-        delisted = live_allocations().filter(device__present=False).exclude(node__cluster__machine="")
-        return {
-            device.pk
-            for cluster, kind in delisted.values_list("node__cluster__name", "resource").distinct()
-            for node in self.nodes[cluster].values()
-            for device in node.devices.all()
-            if device.kind == kind
-        }
+def offered(now: datetime) -> QuerySet[Job]:
+    """The waiting jobs that the scheduler is to consider."""
+    waiting = Job.objects.filter(state__in=WAITING, held_by=None, owner__is_active=True)
+    return waiting.exclude(not_before__gt=now)
 
 
 def request_of(job_class: JobClass) -> view.Request:
@@ -79,36 +53,151 @@ def request_of(job_class: JobClass) -> view.Request:
         cluster=job_class.cluster.name,
         roles=[view.Role(**role) for role in job_class.roles],
         priority=job_class.priority,
+        preemption=job_class.preemption,  # type: ignore[arg-type]
+        within=job_class.within,
     )
 
 
-def _node(node: Node, used: Mapping[str, int], taken: set[int]) -> view.Node:
-    devices = [view.Device(d.kind, d.address, d.pk in taken, d.external_user) for d in node.devices.all()]
-    return view.Node(node.name, node.capacity, used, devices, node.up)
+def requests_of(class_ids: Collection[int]) -> dict[int, view.Request]:
+    classes = JobClass.objects.select_related("owner", "queue", "cluster").defer(
+        "blockers", "cluster__settings"
+    )
+    return {class_id: request_of(row) for class_id, row in classes.in_bulk(class_ids).items()}
 
 
-def _holdings() -> list[view.Holding]:
-    used = used_by("job__queue__path", "job__owner__username")
+def _seconds(moment: datetime | None) -> float | None:
+    return moment.timestamp() if moment else None
+
+
+def _running(world: World) -> list[view.Running]:
+    attempts = Attempt.objects.filter(finished_at=None).order_by("job")
+    of_job = ("job", "job__job_class", "job__time_limit", "job__grace")
+    rows = list(attempts.values_list(*of_job, "placed_at", "started_at", "stop_after", "next_move", "hosts"))
+    requests, (shares, usages) = requests_of({row[1] for row in rows}), _holdings(world)
     return [
-        view.Holding(queue, owner, count, used[queue, owner])
-        for (queue, owner), count in count_jobs(PLACED, "queue__path", "owner__username").items()
-    ]
-
-
-def _waiting(snapshot: view.Snapshot) -> Sequence[view.WaitingClass]:
-    queued = Job.objects.filter(state=State.QUEUED, owner__is_active=True)
-    ready = queued.exclude(not_before__gt=timezone.now())
-    counts = dict(ready.values_list("job_class").annotate(Count("pk")))
-    classes = JobClass.objects.select_related("owner", "queue", "cluster").in_bulk(counts)
-    requests = [(request_of(classes[class_id]), count) for class_id, count in counts.items()]
-    return [
-        view.WaitingClass(class_id, request, count, _oldest(ready.filter(job_class=class_id), most))
-        for class_id, (request, count), most in zip(
-            counts, requests, most_that_could_start(snapshot, requests), strict=True
+        view.Running(
+            view.Job(job_id, time_limit, grace),
+            requests[class_id],
+            shares[job_id],
+            usages[job_id],
+            placed_at.timestamp(),
+            _seconds(started_at),
+            _seconds(stop_after),
+            next_move == Move.REQUEUE,
+            frozenset(hosts),
         )
+        for job_id, class_id, time_limit, grace, placed_at, started_at, stop_after, next_move, hosts in rows
     ]
 
 
-def _oldest(jobs: QuerySet[Job], count: int) -> list[view.WaitingJob]:
-    rows = jobs.order_by("pk").values_list("pk", "avoid_nodes")[:count]
-    return [view.WaitingJob(job_id, frozenset(avoid)) for job_id, avoid in rows]
+def _holdings(world: World) -> tuple[Mapping[int, list[Share]], Mapping[int, dict[str, int]]]:
+    """Each job's shares and usage. What it has of a node or device that is no longer listed is only usage."""
+    nodes = {row.id: row for rows in world.nodes.values() for row in rows.values()}
+    positions = {key: position for row in nodes.values() for position, key in enumerate(row.device_ids)}
+    usages: defaultdict[int, dict[str, int]] = defaultdict(dict)
+    tasks: dict[int, list[Any]] = {}
+    fields = ("job", "task", "node", "device", "resource", "amount", "device__model")
+    for job_id, task_id, node_id, device_id, resource, amount, model in live_allocations().values_list(
+        *fields
+    ):
+        usage, task = usages[job_id], tasks.setdefault(task_id, [job_id, node_id, 0, 0, ()])
+        usage[resource] = usage.get(resource, 0) + amount
+        if resource == GPU:
+            of_model = model_resource(model)
+            usage[of_model] = usage.get(of_model, 0) + amount
+        if device_id is None:
+            task[2 if resource == CPU else 3] = amount
+        elif device_id in positions:
+            task[4] += ((positions[device_id], amount),)
+    shares = defaultdict(list)
+    for job_id, node_id, cpu, memory, devices in tasks.values():
+        if node_id in nodes:
+            shares[job_id].append(Share(nodes[node_id].node.name, cpu, memory, devices))
+    return shares, usages
+
+
+def _in_doubt(world: World, name: str) -> Iterator[Share]:
+    cluster, nodes = world.clusters[name], world.nodes[name]
+    lingering = Task.objects.filter(
+        attempt__cleaned=False, written_off=True, gone=False, node__cluster=cluster
+    )
+    for node, size, held in lingering.values_list("node__name", "size", "devices"):
+        if row := nodes.get(node):
+            taken = [
+                (at, WHOLE)
+                for at, one in enumerate(row.node.devices)
+                if one.address in held.get(one.kind, ())
+            ]
+            yield Share(node, size.get(CPU, 0), size.get(MEMORY, 0), tuple(taken))
+    if cluster.machine:
+        # After one machine's nodes are declared anew, a running task's card may be any of the new rows.
+        delisted = live_allocations().filter(device__present=False, node__cluster=cluster)
+        for kind in delisted.values_list("resource", flat=True).distinct():
+            yield from (_all_devices(row, kind) for row in nodes.values())
+
+
+def _all_devices(row: NodeRow, kind: str) -> Share:
+    devices = tuple((at, WHOLE) for at, device in enumerate(row.node.devices) if device.kind == kind)
+    return Share(row.node.name, 0, 0, devices)
+
+
+def _waiting(
+    snapshot: view.Snapshot, jobs: QuerySet[Job], forecast: bool, including: Collection[int]
+) -> list[view.WaitingClass]:
+    span = F("time_limit") + F("grace")
+    totals = list(
+        jobs.values_list("job_class").annotate(Count("pk"), shortest=Min(span, output_field=FloatField()))
+    )
+    whole = forecast and sum(count for _, count, _ in totals) <= MOST_JOBS_FORECAST
+    large = (
+        {} if whole else {class_id: shortest for class_id, count, shortest in totals if count > SMALL_CLASS}
+    )
+    requests, listing = requests_of([class_id for class_id, _, _ in totals]), Listing(snapshot)
+    # Those that reserve, or that may not, say nothing about the rest of their class.
+    special = Q(state=State.RESERVING) | Q(reserves_after__gt=datetime.fromtimestamp(snapshot.now, UTC))
+    listed: defaultdict[int, dict[int, view.Job]] = defaultdict(dict)
+    always = jobs.filter(special | Q(pk__in=including) | ~Q(job_class__in=large)) if large else jobs
+    for class_id, *fields in always.values_list("job_class", *_JOB_FIELDS):
+        listed[class_id][fields[0]] = _job(*fields)
+    plain = jobs.filter(state=State.QUEUED).exclude(special).alias(span=span).order_by("pk")
+    for class_id, shortest in large.items():
+
+        def fetch(
+            after: int, shorter_than: float | None, most: int, class_id: int = class_id
+        ) -> list[view.Job]:
+            rows = plain.filter(job_class=class_id, pk__gt=after)
+            if shorter_than is not None:
+                rows = rows.filter(span__lt=min(shorter_than, 1e18))
+            return [_job(*fields) for fields in rows.values_list(*_JOB_FIELDS)[:most]]
+
+        listed[class_id] |= {job.id: job for job in listing.jobs(requests[class_id], shortest or inf, fetch)}
+    for row in Reservation.objects.filter(job__in=jobs.filter(state=State.RESERVING)).select_related("job"):
+        of_class = listed[row.job.job_class_id]
+        of_class[row.pk] = of_class[row.pk]._replace(
+            reservation=_reservation(row), gang_timeout=row.job.spec.gang.timeout
+        )
+    return [
+        view.WaitingClass(
+            class_id, requests[class_id], count, [job for _, job in sorted(listed[class_id].items())]
+        )
+        for class_id, count, _ in totals
+    ]
+
+
+def _job(
+    job_id: int, time_limit: float | None, grace: float, avoid: Sequence[str], reserves_after: datetime | None
+) -> view.Job:
+    return view.Job(job_id, time_limit, grace, frozenset(avoid), _seconds(reserves_after) or -inf)
+
+
+def _reservation(row: Reservation) -> view.Reservation:
+    return view.Reservation(
+        since=row.since.timestamp(),
+        queue=row.queue,
+        nodes=row.nodes,
+        pools=frozenset(map(tuple, row.pools)),
+        claim=row.claim,
+        awaits=frozenset(row.awaits),
+        ready_at=_seconds(row.ready_at),
+        held=row.held,
+    )

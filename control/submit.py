@@ -2,21 +2,19 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from django.conf import settings
 from django.db import transaction
 
 import bus
 from accounts.models import User
-from control.admission import Admission, Admitted
+from control.admission import Admission, Examined
 from jobs.access import all_jobs
 from jobs.models import Job, JobClass, PrivateEnvironment, Submission
 from jobs.states import NEW, Move
-from jobs.transitions import Reason, transition
-from muster.specs.errors import Conflict, Malformed, Refusal, TooLarge
-from muster.specs.limits import how_to_raise
+from jobs.transitions import Reason, transition_all
+from muster.specs.errors import Conflict, Malformed
 from queues.models import Revision
 
 LONGEST_KEY = 255
@@ -30,7 +28,7 @@ def submit(data: Any, owner: User, *, idempotency_key: str | None = None) -> lis
     # A repeat gets its jobs even if they would no longer be accepted.
     while not (jobs := _submitted_before(owner, idempotency_key, digest)):
         admission = Admission(owner)
-        admitted = _admit_all(admission, data)
+        admitted = admission.examine_all(data, must_fit=True)
         with transaction.atomic():
             tree_changed = Revision.current() != admission.world.tree.revision
             if tree_changed or _submitted_before(owner, idempotency_key, digest):
@@ -53,28 +51,15 @@ def _submitted_before(owner: User, key: str | None, digest: str) -> list[Job]:
     return list(all_jobs().filter(pk__in=earlier.job_ids).order_by("pk"))
 
 
-def _admit_all(admission: Admission, data: Any) -> list[Admitted]:
-    if not isinstance(data, list):
-        return [admission.admit(data)]
-    if not data:
-        raise Malformed.at("", "The list is empty. Send at least one job.")
-    if len(data) > (most := settings.MUSTER_LIMITS.jobs_per_request):
-        message = f"The list has {len(data):,} jobs, and the most in one request is {most:,}."
-        raise TooLarge.at("", f"{message} {how_to_raise('jobs_per_request')}")
-    admitted = []
-    for position, document in enumerate(data):
-        try:
-            admitted.append(admission.admit(document))
-        except Refusal as refusal:
-            raise refusal.under(f"[{position}]") from None
-    return admitted
+def save_classes(classes: Iterable[JobClass]) -> dict[str, JobClass]:
+    """The stored class for each digest."""
+    distinct = {one.digest: one for one in classes}
+    JobClass.objects.bulk_create(distinct.values(), ignore_conflicts=True)
+    return JobClass.objects.in_bulk(distinct, field_name="digest")
 
 
-def _store(admitted: Sequence[Admitted], owner: User) -> list[Job]:
-    classes = {one.job_class.digest: one.job_class for one in admitted}
-    JobClass.objects.bulk_create(classes.values(), ignore_conflicts=True)
-    saved = JobClass.objects.in_bulk(classes, field_name="digest")
-    jobs = []
+def _store(admitted: Sequence[Examined], owner: User) -> list[Job]:
+    saved, jobs = save_classes(one.job_class for one in admitted), []
     for one in admitted:
         job = Job(
             name=one.spec.name,
@@ -82,12 +67,17 @@ def _store(admitted: Sequence[Admitted], owner: User) -> list[Job]:
             queue=one.job_class.queue,
             cluster=one.job_class.cluster,
             job_class=saved[one.job_class.digest],
-            document=one.spec.as_data(),
             notes=one.notes,
             state=NEW,
         )
-        transition(job, Move.SUBMIT, Reason(f"Submitted to {job.queue.path}."), actor=owner)
-        if one.private_env is not None:
-            PrivateEnvironment.objects.create(job=job, variables=one.private_env)
+        job.set_spec(one.spec)
         jobs.append(job)
+    transition_all(
+        [(job, Reason(f"Submitted to {job.queue.path}.")) for job in jobs], Move.SUBMIT, actor=owner
+    )
+    PrivateEnvironment.objects.bulk_create(
+        PrivateEnvironment(job=job, variables=one.private_env)
+        for job, one in zip(jobs, admitted, strict=True)
+        if one.private_env is not None
+    )
     return jobs

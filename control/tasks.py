@@ -8,7 +8,7 @@ from django.utils import timezone
 import bus
 from control import driver, scheduling
 from jobs.models import Job
-from jobs.states import State
+from jobs.states import WAITING
 
 SWEEP_SECONDS = 1
 BUSY_PASS_INTERVAL = timedelta(seconds=3)
@@ -37,7 +37,7 @@ def sweep() -> None:
     now = timezone.now()
     for cluster_id in driver.due_attempts().order_by().values_list("job__cluster", flat=True).distinct():
         bus.nudge(bus.Work.DRIVE, cluster_id)
-    queued = Job.objects.filter(state=State.QUEUED)
+    queued = Job.objects.filter(state__in=WAITING)
     interval = BUSY_PASS_INTERVAL if queued.exists() else IDLE_PASS_INTERVAL
     last_pass = scheduling.last_pass()
     if not last_pass or last_pass + interval <= now or queued.filter(not_before__range=(last_pass, now)):

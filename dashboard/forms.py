@@ -11,6 +11,7 @@ from muster.specs.frameworks import FRAMEWORKS
 from muster.specs.parsing import parse_document
 
 ROLE = "worker"
+_PREEMPTION = [("", "while borrowing"), ("anytime", "anytime"), ("never", "never")]
 
 
 def _line(label: str, hint: str = "") -> forms.CharField:
@@ -60,10 +61,12 @@ class FieldsForm(DocumentForm):
     time_limit = _line("Time limit", "none")
     retries = _line("Retries", "0")
     priority = _line("Priority", "0")
+    gpu_model = _line("GPU model", "any")
+    preemption = forms.CharField(required=False, widget=forms.Select(choices=_PREEMPTION))
     cluster = _line("Cluster", "the queue's")
     image = _line("Image")
 
-    ADVANCED = ("env", "time_limit", "retries", "priority", "cluster", "image")
+    ADVANCED = ("env", "time_limit", "retries", "priority", "gpu_model", "preemption", "cluster", "image")
 
     def offer_queues(self, paths: Sequence[str]) -> None:
         self.fields["queue"].widget.choices = [(path, path) for path in paths]
@@ -75,12 +78,16 @@ class FieldsForm(DocumentForm):
         job = {key: value for key, value in self.cleaned_data.items() if value.strip() and key != "nonce"}
         resources = {key: job.pop(key) for key in ("gpu", "cpu", "memory") if key in job}
         role = {"replicas": job.pop("replicas", None), "resources": resources}
+        if "gpu_model" in job:
+            role["gpu_model"] = [model for model in job.pop("gpu_model").split(",") if model.strip()]
         if "command" not in job:
             job["command"] = ""
         return job | {"env": _variables(job.get("env", "")), "roles": {ROLE: role}}
 
     def field_for(self, path: str) -> str | None:
-        key = path.removeprefix(f"roles.{ROLE}.").removeprefix("resources.").partition(".")[0]
+        key = (
+            path.removeprefix(f"roles.{ROLE}.").removeprefix("resources.").replace("[", ".").partition(".")[0]
+        )
         return key if key in self.fields else None
 
 

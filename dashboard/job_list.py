@@ -10,7 +10,7 @@ from jobs.describe import summarize_job
 from jobs.search import JobFilters
 
 ROWS = 50
-_VIEWS = {"All": "", "Waiting": "queued", "Active": "starting,running,stopping", "Failed": "failed"}
+_VIEWS = {"All": "", "Waiting": "queued,reserving", "Active": "starting,running,stopping", "Failed": "failed"}
 
 
 @page

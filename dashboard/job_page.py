@@ -6,9 +6,11 @@ from django.shortcuts import redirect
 from django.views.decorators.http import require_POST
 
 from accounts.models import User
+from control.explaining import explained_job
 from dashboard.pages import is_refetch, page, render_live
-from jobs.access import Viewer, cancel_job, find_job
-from jobs.describe import describe_event, describe_job
+from jobs.access import Viewer, cancel_job
+from jobs.describe import describe_event
+from jobs.holds import hold_job, may_release, release_job
 from muster.specs import replies
 from muster.specs.job import JobSpec
 from muster.specs.quantities import MEMORY, format_bytes, parse_bytes
@@ -20,12 +22,13 @@ MOST_EVENTS = 100
 
 @page
 def job_page(request: HttpRequest, user: User, job_id: int) -> HttpResponse:
-    row, viewer = find_job(job_id), Viewer(user)
-    job, trusted = describe_job(row, viewer), viewer.manages(row)
+    row, job = explained_job(job_id, viewer := Viewer(user))
+    trusted = viewer.manages(row)
     latest = row.events.select_related("actor").order_by("-pk")[:MOST_EVENTS]
     context = {
         "job": job,
         "trusted": trusted,
+        "may_release": row.held_by and may_release(row, viewer),
         "tasks": sorted(job.tasks, key=lambda task: task.state != "failed")[:MOST_TASKS],
         "events": [describe_event(event, trusted=trusted) for event in reversed(latest)],
         "log": _chosen_log(request, job),
@@ -38,6 +41,20 @@ def job_page(request: HttpRequest, user: User, job_id: int) -> HttpResponse:
 @page
 def cancel(request: HttpRequest, user: User, job_id: int) -> HttpResponse:
     cancel_job(job_id, Viewer(user))
+    return redirect("job", job_id)
+
+
+@require_POST
+@page
+def hold(request: HttpRequest, user: User, job_id: int) -> HttpResponse:
+    hold_job(job_id, Viewer(user))
+    return redirect("job", job_id)
+
+
+@require_POST
+@page
+def release(request: HttpRequest, user: User, job_id: int) -> HttpResponse:
+    release_job(job_id, Viewer(user))
     return redirect("job", job_id)
 
 

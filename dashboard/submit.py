@@ -10,7 +10,7 @@ from control.submit import submit
 from dashboard.forms import DocumentForm, FieldsForm, YamlForm
 from dashboard.pages import page
 from muster.specs.errors import Refusal
-from muster.specs.queues import DEFAULT_QUEUE
+from muster.specs.queue_paths import DEFAULT_QUEUE
 from queues.tree import QueueTree, default_among
 
 # It needs only a shell, and so little room that it starts beside anything.

@@ -14,7 +14,7 @@ from queues.tree import administers, queues_with_admins
 
 
 def all_jobs() -> QuerySet[Job]:
-    return Job.objects.select_related("owner", "queue", "cluster", "job_class")
+    return Job.objects.select_related("owner", "queue", "cluster", "job_class", "held_by", "reservation")
 
 
 def find_job(job_id: int) -> Job:
@@ -34,9 +34,10 @@ class Viewer:
         return queues_with_admins()
 
     def manages(self, job: Job) -> bool:
-        if self.user.is_superuser or job.owner_id == self.user.pk:
-            return True
-        return administers(self.user, job.queue.path, self._queues)
+        return job.owner_id == self.user.pk or self.administers(job.queue.path)
+
+    def administers(self, path: str) -> bool:
+        return self.user.is_superuser or administers(self.user, path, self._queues)
 
     def managed_job(self, job_id: int, *, to: str) -> Job:
         if not self.manages(job := find_job(job_id)):

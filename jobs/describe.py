@@ -1,27 +1,28 @@
 """A job as one viewer may see it. The API and the pages both show exactly this."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from django.utils import timezone
 
 from jobs.access import Viewer
 from jobs.models import Attempt, Event, Job, Task
-from jobs.states import State
+from jobs.states import WAITING, State
 from muster.specs import replies
 from muster.specs.quantities import as_numbers
 
 
 def summarize_job(job: Job, viewer: Viewer) -> replies.JobSummary:
-    return replies.JobSummary(**_summary(job, viewer))
+    return replies.JobSummary(**_summary(job, viewer, waiting_of(job)))
 
 
-def describe_job(job: Job, viewer: Viewer) -> replies.Job:
+def describe_job(job: Job, viewer: Viewer, explained: replies.Waiting | None = None) -> replies.Job:
     trusted = viewer.manages(job)
     # An attempt placed since the job was read would contradict its state.
     attempts = list(job.attempts.filter(number__lte=job.attempt_count)) if job.attempt_count else []
     tasks = attempts[-1].tasks.select_related("node") if attempts else ()
     return replies.Job(
-        **_summary(job, viewer),
+        **_summary(job, viewer, explained or waiting_of(job)),
         spec=job.document if trusted else None,
         tasks=[_task(task) for task in tasks],
         attempts=[_attempt(attempt, trusted) for attempt in attempts],
@@ -33,6 +34,7 @@ def describe_event(event: Event, *, trusted: bool) -> replies.Event:
         id=event.pk,
         at=event.at,
         kind=event.kind,
+        cause=event.cause or None,
         actor=event.actor.username if event.actor else None,
         from_state=event.from_state or None,
         to_state=event.to_state,
@@ -40,8 +42,7 @@ def describe_event(event: Event, *, trusted: bool) -> replies.Event:
     )
 
 
-def _summary(job: Job, viewer: Viewer) -> dict[str, Any]:
-    waiting = _waiting(job)
+def _summary(job: Job, viewer: Viewer, waiting: replies.Waiting | None) -> dict[str, Any]:
     reason = job.private_reason if job.private_reason and viewer.manages(job) else job.reason
     return {
         "id": job.pk,
@@ -53,6 +54,8 @@ def _summary(job: Job, viewer: Viewer) -> dict[str, Any]:
         "reason": waiting.summary if waiting else reason,
         "notes": job.notes if job.notes and viewer.manages(job) else [],
         "priority": job.job_class.priority,
+        "time_limit": job.time_limit,
+        "held_by": job.held_by.username if job.held_by else None,
         "task_count": job.job_class.task_count,
         "resources": as_numbers(job.job_class.ask),
         "waiting": waiting,
@@ -63,18 +66,37 @@ def _summary(job: Job, viewer: Viewer) -> dict[str, Any]:
     }
 
 
-def _waiting(job: Job) -> replies.Waiting | None:
-    if job.state != State.QUEUED:
+def waiting_of(job: Job) -> replies.Waiting | None:
+    """What the last pass stored, which is enough for a row in a list."""
+    if job.state not in WAITING:
         return None
-    blockers = [replies.Blocker(**blocker) for blocker in job.job_class.blockers or ()]
-    if job.not_before and job.not_before > timezone.now():
-        message = f"Attempt {job.attempt_count} ended early, so the next waits until {job.not_before:%X} UTC."
-        blockers.insert(0, replies.Blocker(kind="backoff", message=message))
+    reservation = job.reservation if job.state == State.RESERVING else None
+    stored = reservation.blockers if reservation else job.job_class.blockers or ()
+    blockers = [*set_aside(job), *(replies.Blocker(**blocker) for blocker in stored)]
+    return replies.Waiting(
+        summary=blockers[0].message if blockers else "The scheduler is about to look at it.",
+        blockers=blockers,
+        reservation=reservation
+        and replies.Reservation(
+            since=reservation.since,
+            members=job.job_class.task_count,
+            held=reservation.held,
+            nodes=reservation.node_names,
+            queue=reservation.queue or None,
+        ),
+    )
+
+
+def set_aside(job: Job) -> Iterator[replies.Blocker]:
+    """Why a waiting job is not offered to the scheduler at all."""
+    if job.held_by:
+        yield replies.Blocker(kind="held", message=f"It is held by {job.held_by.username}.")
     if not job.owner.is_active:
         message = f"It is held while its owner, {job.owner.username}, is deactivated."
-        blockers.insert(0, replies.Blocker(kind="held", message=message))
-    summary = blockers[0].message if blockers else "The scheduler is about to look at it."
-    return replies.Waiting(summary=summary, blockers=blockers)
+        yield replies.Blocker(kind="held", message=message)
+    if job.not_before and job.not_before > timezone.now():
+        message = f"Attempt {job.attempt_count} ended early, so the next waits until {job.not_before:%X} UTC."
+        yield replies.Blocker(kind="backoff", message=message)
 
 
 def _task(task: Task) -> replies.Task:

@@ -11,7 +11,7 @@ from jobs.states import State
 from muster.specs.document import Document
 from muster.specs.errors import quoted, suggest
 from muster.specs.fields import Text, at_most_characters
-from muster.specs.queues import full_path
+from muster.specs.queue_paths import full_path
 
 _Term = Annotated[Text, at_most_characters(5000)]
 

@@ -16,6 +16,8 @@ class State(TextChoices):
 
 class Move(TextChoices):
     SUBMIT = "submitted"
+    RESERVE = "reserving"
+    GIVE_WAY = "placeholders_released"
     PLACE = "placed"
     START = "started"
     STOP = "stopping"
@@ -29,9 +31,19 @@ class Outcome(TextChoices):
     SUCCEEDED = "succeeded"
     FAILED = "failed"
     CANCELLED = "cancelled"
+    PREEMPTED = "preempted"
     TIME_LIMIT = "time_limit"
     START_TIMEOUT = "start_timeout"
     NODE_LOST = "node_lost"
+
+
+class ReleaseCause(TextChoices):
+    """Why placeholders went."""
+
+    REPLACED = "replaced"
+    TIMED_OUT = "timed_out"
+    PREEMPTED = "preempted"
+    CANCELLED = "cancelled"
 
 
 class TaskState(TextChoices):
@@ -44,6 +56,7 @@ class TaskState(TextChoices):
 
 
 NEW = ""
+WAITING = (State.QUEUED, State.RESERVING)
 PLACED = (State.STARTING, State.RUNNING, State.STOPPING)
 FINISHED = (State.SUCCEEDED, State.FAILED, State.CANCELLED)
 UNFINISHED = tuple(state for state in State if state not in FINISHED)
@@ -52,6 +65,11 @@ TRANSITIONS: dict[tuple[str, Move], State] = {
     (NEW, Move.SUBMIT): State.QUEUED,
     (State.QUEUED, Move.PLACE): State.STARTING,
     (State.QUEUED, Move.CANCEL): State.CANCELLED,
+    (State.QUEUED, Move.RESERVE): State.RESERVING,
+    (State.RESERVING, Move.GIVE_WAY): State.QUEUED,
+    (State.RESERVING, Move.PLACE): State.STARTING,
+    (State.RESERVING, Move.CANCEL): State.CANCELLED,
+    (State.RESERVING, Move.FAIL): State.FAILED,
     (State.STARTING, Move.START): State.RUNNING,
     # A placed job leaves only through `stopping`, and holds its resources until its tasks are gone.
     (State.STARTING, Move.STOP): State.STOPPING,

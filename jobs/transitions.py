@@ -1,6 +1,7 @@
 """The only writer of a job's state."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,6 +13,8 @@ from accounts.models import User
 from jobs.models import Event, Job, PrivateEnvironment
 from jobs.states import FINISHED, TRANSITIONS, Move
 
+_JOB_FIELDS = [field.name for field in Job._meta.fields if not field.primary_key]
+
 logger = logging.getLogger(__name__)
 
 
@@ -21,6 +24,8 @@ class Reason:
 
     public: str
     private: str = ""
+    cause: str = ""
+    """For programs: why placeholders were released."""
 
 
 class IllegalMove(Exception):
@@ -28,31 +33,49 @@ class IllegalMove(Exception):
 
 
 def transition(job: Job, move: Move, reason: Reason, *, actor: User | None = None) -> None:
-    """Save the job in its next state. Call it in the transaction that locked the job."""
-    before = job.state
-    if (after := TRANSITIONS.get((before, move))) is None:
-        raise IllegalMove(f"{job} cannot be {move} while it is {before}")
-    job.state, job.reason, job.private_reason = after, reason.public, reason.private
-    if after in FINISHED:
-        job.finished_at = timezone.now()
-        PrivateEnvironment.objects.filter(job=job).delete()
-    job.save()
-    record(job, move, reason, actor=actor, from_state=before)
-    sentence = f"Job {job.pk} ({job.name}) is now {after}: {reason.public}"
-    transaction.on_commit(partial(logger.info, "%s", sentence))
+    transition_all([(job, reason)], move, actor=actor)
 
 
-def record(
-    job: Job, kind: str, reason: Reason, *, actor: User | None = None, from_state: str | None = None
-) -> None:
-    """Add to the job's history, and tell its pages."""
-    Event.objects.create(
+def transition_all(jobs: Sequence[tuple[Job, Reason]], move: Move, *, actor: User | None = None) -> None:
+    """Save the jobs in their next state. Call it in the transaction that locked them."""
+    if not jobs:
+        return
+    states = [job.state for job, _ in jobs]
+    for job, reason in jobs:
+        if (after := TRANSITIONS.get((job.state, move))) is None:
+            raise IllegalMove(f"{job} cannot be {move} while it is {job.state}")
+        job.state, job.reason, job.private_reason = after, reason.public, reason.private
+        if after in FINISHED:
+            job.finished_at, job.held_by = timezone.now(), None
+            PrivateEnvironment.objects.filter(job=job).delete()
+    # An upsert is several times faster than bulk_update, and serves new jobs too.
+    Job.objects.bulk_create(
+        [job for job, _ in jobs], update_conflicts=True, unique_fields=["id"], update_fields=_JOB_FIELDS
+    )
+    _save([_event(job, move, why, actor, state) for (job, why), state in zip(jobs, states, strict=True)])
+    for job, reason in jobs:
+        sentence = f"Job {job.pk} ({job.name}) is now {job.state}: {reason.public}"
+        transaction.on_commit(partial(logger.info, "%s", sentence))
+
+
+def record(job: Job, kind: str, reason: Reason, *, actor: User | None = None) -> None:
+    """Add to the job's history without changing its state."""
+    _save([_event(job, kind, reason, actor, job.state)])
+
+
+def _event(job: Job, kind: str, reason: Reason, actor: User | None, from_state: str) -> Event:
+    return Event(
         job=job,
         kind=kind,
+        cause=reason.cause,
         actor=actor,
-        from_state=job.state if from_state is None else from_state,
+        from_state=from_state,
         to_state=job.state,
         message=reason.public,
         private_message=reason.private,
     )
-    bus.broadcast(bus.JOBS, bus.job_topic(job.pk))
+
+
+def _save(events: Sequence[Event]) -> None:
+    Event.objects.bulk_create(events)
+    bus.broadcast(bus.JOBS, *(bus.job_topic(event.job_id) for event in events))

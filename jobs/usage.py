@@ -22,9 +22,13 @@ def used_by(*fields: str) -> defaultdict[tuple[Any, ...], Counter[str]]:
     return used
 
 
-def device_holders() -> dict[int, int]:
-    """The id of the job on each allocated device."""
-    return dict(live_allocations().exclude(device=None).values_list("device_id", "job_id"))
+def device_holders() -> defaultdict[int, Counter[int]]:
+    """For each device's id, how much of it each job has."""
+    holders: defaultdict[int, Counter[int]] = defaultdict(Counter)
+    rows = live_allocations().exclude(device=None).order_by("job").values_list("device", "job", "amount")
+    for device_id, job_id, amount in rows:
+        holders[device_id][job_id] += amount
+    return holders
 
 
 def count_jobs(states: tuple[str, ...], *fields: str) -> Counter[tuple[Any, ...]]:

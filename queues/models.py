@@ -4,6 +4,7 @@ from django.db import models
 from django.utils import timezone
 
 from accounts.models import User
+from muster.specs.queue_paths import parent_of
 from muster.specs.queues import QueueSettings
 
 
@@ -25,7 +26,7 @@ class Queue(models.Model):
 
     @property
     def parent_path(self) -> str:
-        return self.path.rpartition(".")[0]
+        return parent_of(self.path)
 
     @cached_property
     def settings(self) -> QueueSettings:

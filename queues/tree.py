@@ -6,7 +6,9 @@ from typing import Any, Self
 
 from accounts.models import User
 from muster.specs.errors import NotFound, quoted, suggest
-from muster.specs.queues import DEFAULT_QUEUE, ROOT, QueueSettings, full_path, lineage
+from muster.specs.queue_paths import DEFAULT_QUEUE, ROOT, full_path, lineage
+from muster.specs.queue_rules import inherited
+from muster.specs.queues import QueueSettings
 from queues.models import Queue, Revision
 
 
@@ -36,15 +38,11 @@ class QueueTree:
             return queue
         raise NotFound.at("", f"There is no queue {quoted(path)}. {suggest(path, self.queues)}")
 
-    def default_cluster(self, path: str) -> str | None:
-        return next(filter(None, (self.queues[above].settings.cluster for above in lineage(path))), None)
-
     def is_admin(self, user: User, path: str) -> bool:
         return administers(user, path, self.queues)
 
     def may_submit(self, user: User, path: str) -> bool:
-        lists = (self.queues[above].settings.submitters for above in lineage(path))
-        nearest = next((names for names in lists if names is not None), None)
+        nearest = inherited(self.settings, path, "submitters")
         return nearest is None or not user.principals.isdisjoint(nearest) or self.is_admin(user, path)
 
     def open_to(self, user: User) -> list[str]:

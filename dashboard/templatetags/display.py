@@ -7,12 +7,19 @@ from django.utils.html import format_html
 
 from muster.specs.durations import format_duration
 from muster.specs.quantities import GPU
-from muster.specs.replies import JobSummary
-from muster.specs.wording import describe_amounts, describe_devices
+from muster.specs.replies import JobSummary, Waiting
+from muster.specs.wording import describe_amounts, describe_devices, describe_estimate, describe_reservation
 
 register = template.Library()
 register.filter("amounts", describe_amounts)
 register.filter("devices", describe_devices)
+register.filter("duration", format_duration)
+register.filter("reservation", describe_reservation)
+
+
+@register.filter
+def estimate(waiting: Waiting) -> str:
+    return describe_estimate(waiting, timezone.now())
 
 
 @register.filter

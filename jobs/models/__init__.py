@@ -1,5 +1,6 @@
 from jobs.models.attempt import Allocation, Attempt, Task
-from jobs.models.job import Event, Job, JobClass, PrivateEnvironment, Submission
+from jobs.models.job import Event, Job, JobClass, PrivateEnvironment, Reservation, Submission
+from jobs.models.ledger import Usage
 from jobs.models.log import Log, LogChunk
 
 __all__ = [
@@ -11,6 +12,8 @@ __all__ = [
     "Log",
     "LogChunk",
     "PrivateEnvironment",
+    "Reservation",
     "Submission",
     "Task",
+    "Usage",
 ]

@@ -16,12 +16,13 @@ class Attempt(models.Model):
     number = models.IntegerField()
     key = models.CharField(max_length=63, unique=True, help_text="Its name on the back end.")
     placed_at = models.DateTimeField(default=timezone.now)
+    hosts = models.JSONField(default=list, help_text="The jobs whose held room it was backfilled into.")
     launched_at = models.DateTimeField(null=True)
     started_at = models.DateTimeField(null=True, help_text="When the last of its tasks started.")
     deadline = models.DateTimeField(null=True, help_text="To start by; once started, to end by.")
     outcome = models.CharField(max_length=16, choices=Outcome, default="")
     next_move = models.CharField(
-        max_length=16, choices=Move, default="", help_text="Once its tasks are gone."
+        max_length=32, choices=Move, default="", help_text="Once its tasks are gone."
     )
     reason = models.TextField(default="")
     private_reason = models.TextField(default="")
@@ -57,6 +58,7 @@ class Task(models.Model):
     started_at = models.DateTimeField(null=True)
     exit_code = models.IntegerField(null=True)
     gone = models.BooleanField(default=False, help_text="The back end confirmed that nothing of it is left.")
+    written_off = models.BooleanField(default=False, help_text="Its node was lost before it was gone.")
 
     class Meta:
         ordering = ["pk"]
@@ -77,7 +79,10 @@ class Task(models.Model):
 
 
 class Allocation(models.Model):
-    """A task's hold on one device, or on CPU or memory. All usage is summed from the live ones."""
+    """A task's hold on a device, or on CPU or memory. All usage is summed from the live ones.
+
+    A trigger refuses more than the whole of a device. SQLite drops it when a migration rebuilds the table.
+    """
 
     job = models.ForeignKey(Job, models.CASCADE, related_name="allocations")
     task = models.ForeignKey(Task, models.CASCADE, related_name="allocations")
@@ -90,10 +95,14 @@ class Allocation(models.Model):
 
     class Meta:
         constraints = [
-            models.UniqueConstraint(fields=["device"], condition=Q(released_at=None), name="one_holder"),
-            models.CheckConstraint(condition=Q(device=None) | Q(amount=WHOLE), name="a_whole_device"),
+            models.CheckConstraint(
+                condition=Q(device=None) | Q(amount__range=(1, WHOLE)), name="at_most_a_whole_device"
+            ),
         ]
-        indexes = [models.Index(fields=["job"], condition=Q(released_at=None), name="live_allocations")]
+        indexes = [
+            models.Index(fields=["job"], condition=Q(released_at=None), name="live_allocations"),
+            models.Index(fields=["device", "amount"], condition=Q(released_at=None), name="device_holders"),
+        ]
 
     def __str__(self) -> str:
         return f"{self.amount} {self.resource}"

@@ -5,8 +5,8 @@ from django.utils import timezone
 
 from accounts.models import User
 from clusters.models import Cluster
-from jobs.states import State
-from muster.specs.job import JobSpec
+from jobs.states import ReleaseCause, State
+from muster.specs.job import DEFAULT_GRACE, JobSpec
 from muster.specs.quantities import Resources, gang_total
 from queues.models import Queue
 
@@ -19,7 +19,9 @@ class JobClass(models.Model):
     queue = models.ForeignKey(Queue, models.PROTECT, related_name="+")
     cluster = models.ForeignKey(Cluster, models.PROTECT, related_name="+")
     priority = models.IntegerField()
-    roles = models.JSONField(help_text="The name, replicas and task size of each.")
+    roles = models.JSONField(help_text="The name, replicas, task size and GPU models of each.")
+    preemption = models.CharField(max_length=16, default="borrowed")
+    within = models.TextField(default="")
     blockers = models.JSONField(null=True, help_text="Null unless jobs waited after the last pass.")
 
     class Meta:
@@ -59,6 +61,10 @@ class Job(models.Model):
     setbacks = models.IntegerField(default=0, help_text="Short-lived attempts in a row.")
     not_before = models.DateTimeField(null=True)
     avoid_nodes = models.JSONField(default=list)
+    time_limit = models.FloatField(null=True, help_text="From the document, which a pass does not read.")
+    grace = models.FloatField(default=DEFAULT_GRACE, help_text="From the document.")
+    held_by = models.ForeignKey(User, models.PROTECT, null=True, related_name="+")
+    reserves_after = models.DateTimeField(null=True, help_text="After a gang timeout, others have a turn.")
 
     class Meta:
         indexes = [models.Index(fields=["state", "job_class", "id"], name="jobs_by_state")]
@@ -69,6 +75,34 @@ class Job(models.Model):
     @cached_property
     def spec(self) -> JobSpec:
         return JobSpec.parse(self.document)
+
+    def set_spec(self, spec: JobSpec) -> None:
+        self.spec, self.document = spec, spec.as_data()
+        self.time_limit, self.grace = spec.time_limit, spec.grace
+
+
+class Reservation(models.Model):
+    """The placeholders of a job that is `reserving`, as the last pass left them."""
+
+    job = models.OneToOneField(Job, models.CASCADE, primary_key=True, related_name="reservation")
+    since = models.DateTimeField()
+    queue = models.TextField(
+        default="", help_text="If it holds only quota: the highest queue in which it does."
+    )
+    nodes = models.JSONField(help_text="For each role, the node of each placeholder.")
+    pools = models.JSONField(help_text="The kind and model of the devices in which it has the turn.")
+    claim = models.BooleanField(default=False, help_text="Jobs are being stopped for it.")
+    awaits = models.JSONField(help_text="The ids of the jobs in its way.")
+    ready_at = models.DateTimeField(null=True)
+    held = models.IntegerField(help_text="How many placeholders have their room.")
+    blockers = models.JSONField()
+
+    def __str__(self) -> str:
+        return f"the reservation of job {self.pk}"
+
+    @property
+    def node_names(self) -> list[str]:
+        return list(dict.fromkeys(node for nodes in self.nodes.values() for node in nodes))
 
 
 class PrivateEnvironment(models.Model):
@@ -100,6 +134,7 @@ class Event(models.Model):
     job = models.ForeignKey(Job, models.CASCADE, related_name="events")
     at = models.DateTimeField(default=timezone.now)
     kind = models.CharField(max_length=32)
+    cause = models.CharField(max_length=16, choices=ReleaseCause, default="")
     actor = models.ForeignKey(User, models.PROTECT, null=True, related_name="+")
     from_state = models.CharField(max_length=16)
     to_state = models.CharField(max_length=16)

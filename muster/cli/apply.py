@@ -4,6 +4,7 @@ from typing import Annotated, Any
 import typer
 
 from muster.cli.output import AsJson, connect, print_json, tell
+from muster.cli.previews import preview_jobs, preview_queues
 from muster.client import Client
 from muster.specs.errors import Malformed, Refusal
 from muster.specs.limits import Limits
@@ -14,6 +15,9 @@ def apply(
     file: Annotated[
         typer.FileBinaryRead, typer.Option("--file", "-f", help="YAML or JSON. '-' is standard input.")
     ],
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Say what would happen, and store nothing.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Submit the jobs in a file, all or none, or replace the queue tree."""
@@ -26,9 +30,9 @@ def apply(
         raise
     with connect() as client:
         if _has(data, "queues"):
-            _replace_queues(client, data, as_json)
+            (preview_queues if dry_run else _replace_queues)(client, data, as_json)
         else:
-            _submit(client, data, as_json)
+            (preview_jobs if dry_run else _submit)(client, data, as_json)
 
 
 def _has(data: Any, key: str) -> bool:

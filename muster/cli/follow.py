@@ -34,7 +34,7 @@ class _Stream:
 def follow_job(client: Client, job: Job, tasks: list[str], *, first_attempt: int = 1) -> Job:
     attempt, streams, said = first_attempt, _streams(tasks), ""
     while True:
-        job = client.patiently(client.job, job.id)
+        job = client.patiently(client.job, job.id, explain=False)
         # Until the scheduler has looked at it, there is nothing to say about a wait.
         if job.waiting and job.waiting.blockers and status_line(job) != said:
             tell(said := status_line(job))

@@ -1,4 +1,4 @@
-"""Commands that look at jobs, wait for them and cancel them."""
+"""Commands that look at jobs, and wait for them."""
 
 import time
 from datetime import UTC, datetime
@@ -8,14 +8,23 @@ from typing import Annotated
 import typer
 
 from muster.cli.follow import follow_job
-from muster.cli.output import AsJson, JobId, connect, exit_status, print_json, print_table, status_line, tell
-from muster.client import ApiError, Client
+from muster.cli.output import (
+    AsJson,
+    JobId,
+    JobIds,
+    connect,
+    exit_status,
+    print_json,
+    print_table,
+    report_jobs,
+    status_line,
+    tell,
+    wait_details,
+)
 from muster.specs.durations import format_duration, parse_duration
 from muster.specs.errors import Malformed
-from muster.specs.replies import Job
 from muster.specs.wording import describe_amounts, describe_devices
 
-JobIds = Annotated[list[int], typer.Argument(metavar="ID", min=1)]
 TIMED_OUT = 124
 ROWS_FOR_PEOPLE = 50
 
@@ -67,8 +76,8 @@ def show(job_id: JobId, as_json: AsJson = False) -> None:
             print_json(job)
             return
         print(status_line(job))
-        for blocker in job.waiting.blockers[1:] if job.waiting else ():
-            print(f"Also: {blocker.message}")
+        for line in wait_details(job.waiting):
+            print(line)
         print(
             f"Owner {job.owner}, queue {job.queue}, cluster {job.cluster}: {describe_amounts(job.resources)}"
         )
@@ -90,6 +99,16 @@ def show(job_id: JobId, as_json: AsJson = False) -> None:
         )
 
 
+def why(job_id: JobId, as_json: AsJson = False) -> None:
+    """Say all that a job waits for, when it should start, and what would start now."""
+    with connect() as client:
+        job = client.job(job_id)
+    if as_json:
+        print_json(job.waiting)
+    else:
+        print(status_line(job), *wait_details(job.waiting), sep="\n")
+
+
 def logs(
     job_id: JobId,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the job ends.")] = False,
@@ -103,7 +122,9 @@ def logs(
     with connect() as client:
         page = client.log(job_id, task=task, attempt=attempt)
         if follow and not attempt:
-            job = follow_job(client, client.job(job_id), [page.task], first_attempt=page.attempt or 1)
+            job = follow_job(
+                client, client.job(job_id, explain=False), [page.task], first_attempt=page.attempt or 1
+            )
             tell(status_line(job))
         elif follow:
             for text in client.follow(job_id, task=task, attempt=attempt):
@@ -136,29 +157,5 @@ def wait(
         except TimeoutError as error:
             tell(str(error))
             raise typer.Exit(TIMED_OUT) from None
-    _report(ended, as_json, several=len(job_ids) > 1)
+    report_jobs(ended, as_json, several=len(job_ids) > 1)
     raise typer.Exit(next(filter(None, map(exit_status, ended)), 0))
-
-
-def cancel(job_ids: JobIds, as_json: AsJson = False) -> None:
-    """Cancel jobs. Their tasks get SIGTERM, and SIGKILL after the job's grace."""
-    with connect() as client:
-        cancelled = [job for job_id in job_ids if (job := _try_to_cancel(client, job_id))]
-    _report(cancelled, as_json, several=len(job_ids) > 1)
-    raise typer.Exit(int(len(cancelled) < len(job_ids)))
-
-
-def _try_to_cancel(client: Client, job_id: int) -> Job | None:
-    try:
-        return client.cancel(job_id)
-    except ApiError as error:
-        tell(f"Error: {error}")
-        return None
-
-
-def _report(jobs: list[Job], as_json: bool, *, several: bool) -> None:
-    if not as_json:
-        for job in jobs:
-            print(status_line(job))
-    elif several or jobs:
-        print_json(jobs if several else jobs[0])

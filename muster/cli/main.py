@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from muster.cli import apply, jobs, pool, run
+from muster.cli import actions, apply, jobs, pool, run
 from muster.cli.output import tell
 from muster.client import ApiError, ClientError
 from muster.specs.errors import Problem, Refusal
@@ -15,11 +15,17 @@ _COMMANDS: list[Callable[..., None]] = [
     apply.apply,
     jobs.jobs,
     jobs.show,
+    jobs.why,
     jobs.logs,
     jobs.wait,
-    jobs.cancel,
+    actions.cancel,
+    actions.hold,
+    actions.release,
+    actions.edit,
     pool.queues,
     pool.nodes,
+    pool.drain,
+    pool.resume,
     pool.link,
 ]
 

@@ -1,7 +1,8 @@
 """Results go to standard output, and everything else to standard error."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import datetime
 from typing import Annotated
 
 import typer
@@ -12,12 +13,15 @@ from rich.text import Text
 
 from muster.client import Client
 from muster.specs.document import printable
-from muster.specs.replies import JobSummary
+from muster.specs.replies import Job, JobSummary, Waiting
+from muster.specs.wording import describe_estimate, describe_reservation
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
 JobId = Annotated[int, typer.Argument(metavar="ID", min=1)]
+JobIds = Annotated[list[int], typer.Argument(metavar="ID", min=1)]
 
 _COLOURS = {
+    "reserving": "magenta",
     "running": "blue",
     "starting": "blue",
     "succeeded": "green",
@@ -58,6 +62,29 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
 
 def status_line(job: JobSummary) -> str:
     return f"Job {job.id} ({job.name}) {'' if job.finished else 'is '}{job.state}: {job.reason}"
+
+
+def wait_details(waiting: Waiting | None) -> Iterator[str]:
+    """What follows a wait's summary."""
+    if not waiting:
+        return
+    yield from (f"Also: {blocker.message}" for blocker in waiting.blockers[1:])
+    if waiting.reservation:
+        yield describe_reservation(waiting.reservation)
+    if waiting.blockers and (estimate := describe_estimate(waiting, datetime.now().astimezone())):
+        yield estimate
+    if waiting.suggestion:
+        yield waiting.suggestion
+
+
+def report_jobs(
+    jobs: list[Job], as_json: bool, *, several: bool, line: Callable[[Job], str] = status_line
+) -> None:
+    if not as_json:
+        for job in jobs:
+            print(line(job))
+    elif several or jobs:
+        print_json(jobs if several else jobs[0])
 
 
 def exit_status(job: JobSummary) -> int:

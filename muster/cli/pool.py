@@ -6,12 +6,15 @@ import typer
 
 from muster.cli.output import AsJson, connect, print_json, print_table
 from muster.specs.quantities import CPU, GPU, MEMORY, devices_first
-from muster.specs.replies import Amounts, Device
-from muster.specs.wording import describe_figure
+from muster.specs.replies import Amounts, Device, Node
+from muster.specs.wording import describe_amounts, describe_figure, name_jobs
+
+NodeName = Annotated[str, typer.Argument(metavar="NODE")]
+InCluster = Annotated[str | None, typer.Option(help="Needed only if several have a node of that name.")]
 
 
 def queues(as_json: AsJson = False) -> None:
-    """List the queues, with what each uses of its max."""
+    """List the queues, with what each uses of its max, and what it is guaranteed."""
     with connect() as client:
         found = client.queues()
     if as_json:
@@ -19,13 +22,14 @@ def queues(as_json: AsJson = False) -> None:
         return
     resources = devices_first({CPU, MEMORY, GPU}.union(*(queue.used for queue in found)))
     print_table(
-        ["QUEUE", "RUNNING", "WAITING", *map(str.upper, resources)],
+        ["QUEUE", "RUNNING", "WAITING", *map(str.upper, resources), "GUARANTEED"],
         (
             [
                 queue.path,
                 queue.running_jobs if queue.max_jobs is None else f"{queue.running_jobs} / {queue.max_jobs}",
                 queue.waiting_jobs,
                 *(_used_of(resource, queue.used, queue.max) for resource in resources),
+                describe_amounts(queue.guaranteed) if queue.guaranteed else None,
             ]
             for queue in found
         ),
@@ -63,11 +67,31 @@ def _used_of(resource: str, used: Amounts, limits: Amounts) -> str:
 def _about_devices(devices: list[Device]) -> list[str]:
     models = (f"{d.model or d.kind}{' (declared)' if d.declared else ''}" for d in devices)
     holders = (
-        f"{d.kind} {d.address[:12]}: {f'job {d.job}' if d.job else f'{d.user}, outside Muster'}"
+        f"{d.kind} {d.address[:12]}: {name_jobs(d.jobs) if d.jobs else f'{d.user}, outside Muster'}"
         for d in devices
         if d.state != "free"
     )
     return [*dict.fromkeys(models), *holders]
+
+
+def drain(node: NodeName, cluster: InCluster = None, as_json: AsJson = False) -> None:
+    """Close a node to new tasks. Those that it has run on."""
+    with connect() as client:
+        _report_node(client.drain(node, cluster=cluster), as_json)
+
+
+def resume(node: NodeName, cluster: InCluster = None, as_json: AsJson = False) -> None:
+    """Open a drained node again."""
+    with connect() as client:
+        _report_node(client.resume(node, cluster=cluster), as_json)
+
+
+def _report_node(node: Node, as_json: bool) -> None:
+    if as_json:
+        print_json(node)
+        return
+    left = f": it still holds {describe_amounts(node.used)}" if node.state == "draining" else ""
+    print(f"The node {node.name} of {node.cluster} is {node.state}{left}.")
 
 
 def link(user: Annotated[str | None, typer.Argument(help="By default, you.")] = None) -> None:

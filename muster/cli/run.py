@@ -22,15 +22,19 @@ _FLAGS = {
     f"roles.{ROLE}.resources.gpu": "--gpu",
     f"roles.{ROLE}.resources.cpu": "--cpu",
     f"roles.{ROLE}.resources.memory": "--memory",
+    f"roles.{ROLE}.gpu_model": "--gpu-model",
     "time_limit": "--time",
     "in_place": "",
     "roles": "",
-} | {key: f"--{key}" for key in ("name", "framework", "priority", "retries")}
+} | {key: f"--{key}" for key in ("name", "framework", "priority", "retries", "preemption")}
 
 
 def run(
     command: Annotated[list[str], typer.Argument(metavar="COMMAND", help="Put -- before it.")],
     gpu: Annotated[str | None, typer.Option(metavar="N", help="GPUs for each worker.")] = None,
+    gpu_model: Annotated[
+        list[str] | None, typer.Option(help="Such as A100. Repeat it to allow several.")
+    ] = None,
     workers: Annotated[int, typer.Option(min=1, metavar="N")] = 1,
     framework: Annotated[str | None, typer.Option(help=" or ".join(FRAMEWORKS) + ".")] = None,
     queue: str | None = None,
@@ -41,6 +45,7 @@ def run(
     name: Annotated[str | None, typer.Option(help="By default, the program and its script.")] = None,
     priority: int = 0,
     retries: Annotated[int, typer.Option(min=0)] = 0,
+    preemption: Annotated[str | None, typer.Option(help="never, borrowed (the default) or anytime.")] = None,
     detach: Annotated[bool, typer.Option("--detach", "-d", help="Print the job's id and return.")] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -64,7 +69,8 @@ def run(
         "priority": priority,
         "retries": retries,
         "time_limit": time,
-        "roles": {ROLE: {"replicas": workers, "resources": resources}},
+        "preemption": preemption,
+        "roles": {ROLE: {"replicas": workers, "resources": resources, "gpu_model": gpu_model or None}},
         "in_place": {"machine": machine_id(), "env": _callers_environment()},
     }
     with connect() as client:
@@ -81,7 +87,7 @@ def run(
             if not error.errors:
                 raise
             raise Malformed(
-                *(Problem(_FLAGS.get(e.field, e.field), e.message) for e in error.errors)
+                *(Problem(_FLAGS.get(e.field.partition("[")[0], e.field), e.message) for e in error.errors)
             ) from None
         tell(f"Submitted job {job.id} to {job.queue}: {client.url}/jobs/{job.id}/", *job.notes)
         if detach:

@@ -73,8 +73,17 @@ class Client:
             # Perhaps only the reply was lost. The key makes asking again safe.
             return self._call("POST", "jobs/", body, headers=headers)
 
-    def job(self, job_id: int) -> replies.Job:
-        return replies.Job.model_validate(self._call("GET", f"jobs/{job_id}/"))
+    def preview(self, job: JobDocument) -> replies.Preview:
+        """What the next pass would do with it. Nothing is stored."""
+        return replies.Preview.model_validate(self._call("POST", "jobs/preview/", job))
+
+    def preview_all(self, jobs: Sequence[JobDocument]) -> list[replies.Preview]:
+        return list(map(replies.Preview.model_validate, self._call("POST", "jobs/preview/", list(jobs))))
+
+    def job(self, job_id: int, *, explain: bool = True) -> replies.Job:
+        """When polling, `explain=False` spares the server a waiting job's estimate and suggestion."""
+        query = {"explain": None if explain else "false"}
+        return replies.Job.model_validate(self._call("GET", f"jobs/{job_id}/", query=query))
 
     def jobs(
         self,
@@ -96,6 +105,16 @@ class Client:
 
     def cancel(self, job_id: int) -> replies.Job:
         return replies.Job.model_validate(self._call("POST", f"jobs/{job_id}/cancel/"))
+
+    def hold(self, job_id: int) -> replies.Job:
+        return replies.Job.model_validate(self._call("POST", f"jobs/{job_id}/hold/"))
+
+    def release(self, job_id: int) -> replies.Job:
+        return replies.Job.model_validate(self._call("POST", f"jobs/{job_id}/release/"))
+
+    def edit_job(self, job_id: int, changes: Mapping[str, Any]) -> replies.Job:
+        """For admins: `priority`, `queue` and `time_limit`."""
+        return replies.Job.model_validate(self._call("PATCH", f"jobs/{job_id}/", changes))
 
     def events(self, job_id: int) -> list[replies.Event]:
         return list(self._list(replies.Event, f"jobs/{job_id}/events/"))
@@ -123,7 +142,7 @@ class Client:
     def wait(self, job_id: int, *, timeout: float | None = None) -> replies.Job:
         """The job once it has finished, however it ended. Raises `TimeoutError`."""
         deadline = inf if timeout is None else time.monotonic() + timeout
-        while not (job := self._until(deadline, lambda: self.job(job_id))).finished:
+        while not (job := self._until(deadline, lambda: self.job(job_id, explain=False))).finished:
             if time.monotonic() >= deadline:
                 raise TimeoutError(f"Job {job_id} is still {job.state}: {job.reason}")
             time.sleep(POLL_SECONDS)
@@ -159,11 +178,25 @@ class Client:
     def replace_queue_tree(self, document: QueuesDocument | Mapping[str, Any]) -> dict[str, Any]:
         return dict(self._call("PUT", "queue-tree/", document))
 
+    def preview_queue_tree(self, document: QueuesDocument | Mapping[str, Any]) -> replies.QueuesPreview:
+        reply = self._call("PUT", "queue-tree/", document, query={"dry_run": "true"})
+        return replies.QueuesPreview.model_validate(reply)
+
     def clusters(self) -> list[replies.Cluster]:
         return list(self._list(replies.Cluster, "clusters/"))
 
     def nodes(self, *, cluster: str | None = None) -> list[replies.Node]:
         return list(self._list(replies.Node, "nodes/", cluster=cluster))
+
+    def drain(self, node: str, *, cluster: str | None = None) -> replies.Node:
+        return self._act_on_node(node, "drain", cluster)
+
+    def resume(self, node: str, *, cluster: str | None = None) -> replies.Node:
+        return self._act_on_node(node, "resume", cluster)
+
+    def _act_on_node(self, node: str, action: str, cluster: str | None) -> replies.Node:
+        route = f"nodes/{quote(node, safe='')}/{action}/"
+        return replies.Node.model_validate(self._call("POST", route, query={"cluster": cluster}))
 
     def me(self) -> replies.User:
         return replies.User.model_validate(self._call("GET", "me/"))

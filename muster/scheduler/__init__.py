@@ -1,6 +1,9 @@
-"""Decides what starts where, and why the rest waits. No database, I/O or clock."""
+"""Decides what starts where, what is held or stopped for whom, and why the rest waits. No I/O or clock."""
 
-from muster.scheduler.blockers import never_fits
-from muster.scheduler.planner import Plan, Start, most_that_could_start, plan
+from muster.scheduler.explanation import Explanation, explain
+from muster.scheduler.fitting import EmptyPool
+from muster.scheduler.listing import Listing
+from muster.scheduler.planner import Plan, Release, Start, plan
+from muster.scheduler.preemption import Eviction
 
-__all__ = ["Plan", "Start", "most_that_could_start", "never_fits", "plan"]
+__all__ = ["EmptyPool", "Eviction", "Explanation", "Listing", "Plan", "Release", "Start", "explain", "plan"]

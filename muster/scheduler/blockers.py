@@ -1,89 +1,122 @@
-"""Why a request cannot start, now or ever, with the numbers."""
+"""Why a request cannot start now, with the numbers."""
 
 from collections.abc import Iterator, Sequence
 
-from muster.scheduler.placement import arrange, room_for
-from muster.scheduler.quota import Bound, QuotaBook
-from muster.scheduler.rooms import Room, rooms_when_empty, total_free
-from muster.scheduler.snapshot import Cluster, Request, Snapshot
-from muster.specs.errors import Problem
-from muster.specs.quantities import as_number, devices_first, format_amount, format_figure, format_resources
+from muster.scheduler.board import Board, Hold
+from muster.scheduler.fitting import (
+    EmptyPool,
+    describe_breach,
+    free_amounts,
+    most_tasks,
+    of_its_models,
+    usable_models,
+)
+from muster.scheduler.placement import place
+from muster.scheduler.quota import Bound
+from muster.scheduler.snapshot import Request
+from muster.scheduler.variants import Variant
+from muster.scheduler.zones import Site
+from muster.specs.quantities import (
+    Resources,
+    as_number,
+    devices_first,
+    format_amount,
+    format_figure,
+    format_resources,
+)
+from muster.specs.queue_paths import lineage
 from muster.specs.replies import Blocker
+from muster.specs.wording import name_jobs
 
 MAX_DEVICES_NAMED = 4
 
 
-def never_fits(snapshot: Snapshot, request: Request) -> list[Problem]:
-    """Why the gang could not start even with nothing else running. Empty if it could."""
-    over_quota = QuotaBook(snapshot.queues, ()).exceeded(request)
-    problems = [Problem("queue", _over_limit(bound)) for bound in over_quota]
-    # A cluster that has not reported its nodes yet gets the benefit of the doubt.
-    if (rooms := rooms_when_empty(snapshot.clusters[request.cluster])) and not arrange(request, rooms):
-        problems.append(_too_big(request, rooms))
-    return problems
+class Diagnosis:
+    """For the board as a pass left it."""
 
+    def __init__(self, board: Board) -> None:
+        self._board, self._empty = board, EmptyPool(board.snapshot)
+        # Classes that differ only in their queue or owner lack the same room.
+        self._room: dict[str, list[Blocker]] = {}
 
-def _over_limit(bound: Bound) -> str:
-    if bound.kind == "max_jobs":
-        return f"The queue {bound.queue} runs no jobs: its max_jobs is 0."
-    whom = " for each user" if bound.kind == "user_max" else ""
-    return (
-        f"The job needs {format_amount(bound.resource, bound.need)}, but the queue {bound.queue} "
-        f"allows at most {format_figure(bound.resource, bound.limit)}{whom}."
-    )
-
-
-def _too_big(request: Request, rooms: Sequence[Room]) -> Problem:
-    cluster = f"the cluster {request.cluster}"
-    for role in request.roles:
-        for resource in devices_first(role.size):
-            largest = max(room.free.get(resource, 0) for room in rooms)
-            if role.size[resource] > largest:
-                has = f"more than {format_figure(resource, largest)}" if largest else "any"
-                return Problem(
-                    f"roles.{role.name}.resources.{resource}",
-                    f"Each {role.name} task needs {format_amount(resource, role.size[resource])} "
-                    f"on one node, but no node of {cluster} has {has}.",
-                )
-    for resource in devices_first(request.ask):
-        if (need := request.ask[resource]) > (total := total_free(rooms, resource)):
-            return Problem(
-                "roles",
-                f"The job needs {format_amount(resource, need)} at once, "
-                f"but {cluster} has {format_figure(resource, total)} in all.",
+    def of(self, request: Request, job_id: int | None = None) -> list[Blocker]:
+        """Give the id of a job that has placeholders, so that they are not held against it."""
+        board = self._board
+        if job_id in board.claims:
+            return [_making_way(board.claims[job_id])]
+        if problems := self._empty.problems(request):
+            return [Blocker(kind="never_fits", message=problem.message) for problem in problems]
+        board.lift(frozenset(board.holds))
+        site, cluster = board.site(request.cluster), board.snapshot.clusters[request.cluster]
+        variants = board.variants(request)
+        # The job is told of the GPU model that is nearest to starting.
+        nearest = min(variants, key=lambda variant: self._distance(request, variant), default=None)
+        usage = nearest.usage if nearest else request.ask
+        blockers = [_short_of_quota(request, bound) for bound in self._short(request, usage)]
+        if breach := board.guarantees.breach(request, usage):
+            short = as_number(breach.resource, breach.short)
+            message = describe_breach(breach)
+            blockers.append(
+                Blocker(kind="guarantees", message=message, resource=breach.resource, short=short)
             )
-    for role in request.roles:
-        if (fit := room_for(role, rooms)) < role.replicas:
-            return Problem(
-                f"roles.{role.name}",
-                f"The nodes of {cluster} can hold only {fit} of the {role.replicas} {role.name} tasks "
-                f"({format_resources(role.size)} each).",
+        if cluster.outage or not (site.free or cluster.grows):
+            why = cluster.outage.rstrip(".") or "it has no node that is up and not drained"
+            message = f"The cluster {request.cluster} cannot start jobs: {why}."
+            return [Blocker(kind="cluster_down", message=message), *blockers]
+        if (shape := repr((request.cluster, request.roles, request.within))) not in self._room:
+            self._room[shape] = [] if place(site, variants, request.within) else _lack_of_room(request, site)
+        blockers += self._room[shape]
+        if not self._room[shape] and not blockers and not any(self._is_clear(request, v) for v in variants):
+            blockers += [_short_of_quota(request, b) for v in variants for b in self._short(request, v.usage)]
+        blockers += [_held_for(hold) for hold in self._holds_in_the_way(request, job_id)]
+        # The snapshot may have listed fewer of the class's jobs than could start.
+        return blockers or [Blocker(kind="behind", message="Waits its turn behind older jobs.")]
+
+    def _short(self, request: Request, usage: Resources) -> list[Bound]:
+        return [bound for bound in self._board.quota.bounds(request, usage) if bound.need > bound.left]
+
+    def _is_clear(self, request: Request, variant: Variant) -> bool:
+        return self._distance(request, variant) == (False, 0)
+
+    def _distance(self, request: Request, variant: Variant) -> tuple[bool, int]:
+        if len(self._board.variants(request)) == 1:
+            return False, 0
+        fits = place(self._board.site(request.cluster), [variant], request.within)
+        return not fits, len(self._short(request, variant.usage))
+
+    def _holds_in_the_way(self, request: Request, job_id: int | None) -> Iterator[Hold]:
+        board = self._board
+        variants = board.variants(request)
+        pools = {pool for variant in variants for pool in variant.pools}
+        limited = {b.queue for variant in variants for b in board.quota.bounds(request, variant.usage)}
+        fits = place(board.site(request.cluster), variants, request.within)
+        for hold in board.holds.values():
+            paths, highest = lineage(hold.request.queue), hold.reservation.queue
+            in_quota = not limited.isdisjoint(paths[: paths.index(highest) + 1] if highest else paths)
+            here = hold.placement and hold.request.cluster == request.cluster
+            on_nodes = here and (
+                hold.variant.pools & pools or (fits and hold.placement and fits.nodes & hold.placement.nodes)
             )
-    return Problem(
-        "roles",
-        f"Each role fits {cluster} alone, but no way was found to place them together "
-        f"({format_resources(request.ask)} on {len(rooms)} nodes).",
-    )
+            if hold.job.id != job_id and (in_quota or on_nodes):
+                yield hold
+        claims = [hold for hold in board.claims.values() if hold.request.cluster == request.cluster]
+        yield from [hold for hold in claims if hold.variant.pools & pools][:1]
 
 
-def what_blocks(
-    snapshot: Snapshot, request: Request, quota: QuotaBook, rooms: Sequence[Room]
-) -> list[Blocker]:
-    if problems := never_fits(snapshot, request):
-        return [Blocker(kind="never_fits", message=problem.message) for problem in problems]
-    blockers = [_short_of_quota(request, bound) for bound in quota.exceeded(request)]
-    cluster = snapshot.clusters[request.cluster]
-    if cluster.outage or not rooms:
-        why = cluster.outage.rstrip(".") or "it has no node that is up"
-        message = f"The cluster {request.cluster} cannot start jobs: {why}."
-        return [Blocker(kind="cluster_down", message=message), *blockers]
-    if not arrange(request, rooms):
-        lacking = list(_short_of_capacity(request, rooms)) or [_scattered(request, rooms)]
-        # Someone on a GPU is no reason for a job that lacks only memory.
-        kinds = [blocker.resource for blocker in lacking if blocker.resource] or list(request.ask)
-        blockers += [*_used_outside(request, cluster, kinds), *lacking]
-    # The snapshot may have listed fewer of the class's jobs than could start.
-    return blockers or [Blocker(kind="behind", message="Waits its turn behind older jobs.")]
+def _making_way(claim: Hold) -> Blocker:
+    jobs = sorted(claim.reservation.awaits)
+    message = f"Its room is being freed: {name_jobs(jobs)} {'is' if len(jobs) == 1 else 'are'} stopping."
+    return Blocker(kind="reservation", message=message if jobs else "Its room has been freed.", jobs=jobs)
+
+
+def _held_for(hold: Hold) -> Blocker:
+    reservation, request = hold.reservation, hold.request
+    what = f"Quota in {reservation.queue}" if reservation.queue else "Room"
+    largest = devices_first(request.ask)[:1]
+    needs = format_resources({resource: request.ask[resource] for resource in largest})
+    whose = f"job {hold.job.id}, which needs {needs} in {request.queue}"
+    message = f"{what} is {'being freed' if reservation.claim else 'held'} for {whose}."
+    return Blocker(kind="reservation", message=message, queue=reservation.queue or None, jobs=[hold.job.id])
 
 
 def _short_of_quota(request: Request, bound: Bound) -> Blocker:
@@ -103,13 +136,25 @@ def _short_of_quota(request: Request, bound: Bound) -> Blocker:
     )
 
 
-def _used_outside(request: Request, cluster: Cluster, kinds: Sequence[str]) -> Iterator[Blocker]:
+def _lack_of_room(request: Request, site: Site) -> list[Blocker]:
+    lacking = list(_short_of_capacity(request, site)) or [_scattered(request, site)]
+    # Someone on a GPU is no reason for a job that lacks only memory.
+    kinds = [blocker.resource for blocker in lacking if blocker.resource] or list(request.ask)
+    blockers = [*_used_outside(request, site, kinds), *lacking]
+    if site.cluster.grows:
+        message = f"The cluster {request.cluster} grows, so it may add a node that has the room."
+        blockers.append(Blocker(kind="provisioning", message=message))
+    return blockers
+
+
+def _used_outside(request: Request, site: Site, kinds: Sequence[str]) -> Iterator[Blocker]:
+    shared = [node for node in site.cluster.nodes if node.in_service and 0 in node.idle.devices]
     for kind in kinds:
         taken = [
             (node, device)
-            for node in cluster.nodes
-            for device in node.devices
-            if node.up and device.kind == kind and device.external_user and not device.allocated
+            for node in shared
+            for device, free in zip(node.devices, site.free[node.name].devices, strict=True)
+            if device.kind == kind and device.external_user and free == 0
         ]
         if taken:
             named = [
@@ -124,25 +169,34 @@ def _used_outside(request: Request, cluster: Cluster, kinds: Sequence[str]) -> I
             )
 
 
-def _short_of_capacity(request: Request, rooms: Sequence[Room]) -> Iterator[Blocker]:
+def _short_of_capacity(request: Request, site: Site) -> Iterator[Blocker]:
+    rooms = free_amounts(site.whole, usable_models(request, site))
     for resource in devices_first(request.ask):
-        if (need := request.ask[resource]) > (free := total_free(rooms, resource)):
+        free = sum(amounts.get(resource, 0) * nodes for amounts, nodes in rooms)
+        if (need := request.ask[resource]) > free:
+            has = f"{format_figure(resource, free)}{of_its_models(request, resource)} free"
             yield Blocker(
                 kind="capacity",
                 message=f"Needs {format_amount(resource, need)}, "
-                f"and the cluster {request.cluster} has {format_figure(resource, free)} free.",
+                f"and the cluster {request.cluster} has {has}{_out_of_service(site)}.",
                 resource=resource,
                 short=as_number(resource, need - free),
             )
 
 
-def _scattered(request: Request, rooms: Sequence[Room]) -> Blocker:
-    message = "Enough is free in all, but not on nodes that could hold every role together."
+def _out_of_service(site: Site) -> str:
+    count = len(site.cluster.nodes) - len(site.free)
+    return f", with {count:,} node{'' if count == 1 else 's'} drained or down" if count else ""
+
+
+def _scattered(request: Request, site: Site) -> Blocker:
+    where = f" in one {request.within}" if request.within else ""
+    message = f"Enough is free in all, but not on nodes{where} that could hold every role together"
     for role in request.roles:
-        if (fit := room_for(role, rooms)) < role.replicas:
+        if (fit := most_tasks(role, site, request.within)) < role.replicas:
             message = (
                 f"Enough is free in all, but it is scattered: only {fit} of {role.replicas} "
-                f"{role.name} tasks ({format_resources(role.size)} each) would fit."
+                f"{role.name} tasks ({format_resources(role.size)} each) would fit{where}"
             )
             break
-    return Blocker(kind="fragmentation", message=message)
+    return Blocker(kind="fragmentation", message=f"{message}{_out_of_service(site)}.")

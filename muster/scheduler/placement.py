@@ -1,101 +1,195 @@
-"""Finds a node for every task of a gang, or for none."""
+"""Finds a node and devices for every task of a gang, or for none. The rooms are left unchanged."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
-from muster.scheduler.rooms import Room, total_free
-from muster.scheduler.snapshot import Request, Role
-from muster.specs.quantities import CPU, MEMORY, Resources, is_device
-
-Arrangement = dict[str, list[Room]]
-"""For each role, the room of each of its tasks."""
+from muster.scheduler.rooms import Need, Picks, Room, Share, pick_devices
+from muster.scheduler.variants import Variant
+from muster.scheduler.zones import Site, Zone
 
 # Packing tasks of mixed sizes is NP-hard, so the exact search is bounded.
 SEARCH_TASKS = 200
 SEARCH_NODE_VISITS = 200_000
 
 
-def arrange(request: Request, rooms: Sequence[Room]) -> Arrangement | None:
-    """Place the gang on few nodes, and on the fullest that will do. The rooms are left unchanged."""
-    if whole := [room for room in rooms if how_many_fit(request.ask, room.free, 1)]:
-        tightest = min(whole, key=lambda room: _bulk(room.free))
-        return {role.name: [tightest] * role.replicas for role in request.roles}
-    if any(total_free(rooms, resource) < need for resource, need in request.ask.items()):
+@dataclass(frozen=True)
+class Placement:
+    variant: Variant
+    seats: Mapping[str, Sequence[Share]]
+    """For each role, what each of its tasks gets."""
+    cost: tuple[int, float] = (0, 0)
+
+    @cached_property
+    def shares(self) -> list[Share]:
+        return [share for shares in self.seats.values() for share in shares]
+
+    @cached_property
+    def nodes(self) -> set[str]:
+        return {share.node for share in self.shares}
+
+    @property
+    def nodes_by_role(self) -> dict[str, list[str]]:
+        return {role: [share.node for share in shares] for role, shares in self.seats.items()}
+
+    @property
+    def rank(self) -> tuple[int, int, tuple[int, float]]:
+        return len(self.variant.pools), len(self.nodes), self.cost
+
+
+def place(site: Site, variants: Iterable[Variant], within: str) -> Placement | None:
+    """On one model if it can be, then on the fewest nodes, then with the least waste."""
+    found = (one for variant in variants if (one := _place_within(site, variant, within)))
+    return min(found, key=lambda placement: placement.rank, default=None)
+
+
+def _place_within(site: Site, variant: Variant, label: str) -> Placement | None:
+    anywhere = _arrange(site.whole, variant)
+    if not anywhere or not label:
+        return anywhere
+    values = {site.cluster.by_name[node].labels.get(label) for node in anywhere.nodes}
+    if len(values) == 1 and None not in values:
+        return anywhere
+    # The fullest zone that will do leaves the emptier ones for larger gangs.
+    need, replicas = variant.roles[0][1], variant.roles[0][0].replicas
+    roomy = [(fit, zone) for zone in site.zones(label) if (fit := zone.fit(need)) >= replicas]
+    best = None
+    for _, zone in sorted(roomy, key=lambda pair: pair[0]):
+        if (found := _arrange(zone, variant)) and (not best or len(found.nodes) < len(best.nodes)):
+            best = found
+            if len(best.nodes) <= len(anywhere.nodes):
+                break
+    return best
+
+
+def _arrange(zone: Zone, variant: Variant) -> Placement | None:
+    if len(variant.roles) == 1:
+        return _Greedy(zone, variant).finish()
+    for (misplaced, cost), node, picks in zone.best(tuple((need, r.replicas) for r, need in variant.roles)):
+        each = iter(picks)
+        seats = {
+            role.name: [Share(node, need.cpu, need.memory, next(each)) for _ in range(role.replicas)]
+            for role, need in variant.roles
+        }
+        return Placement(variant, seats, (misplaced, cost))
+    if greedy := _Greedy(zone, variant).finish():
+        return greedy
+    if any(zone.fit(need) < role.replicas for role, need in variant.roles):
         return None
-    if any(room_for(role, rooms) < role.replicas for role in request.roles):
-        return None
-    largest_first = sorted(request.roles, key=lambda role: _bulk(role.size), reverse=True)
-    return _greedy(largest_first, rooms) or _search(largest_first, rooms)
+    return _search(zone, variant)
 
 
-def how_many_fit(size: Resources, free: Resources, wanted: int) -> int:
-    return min([wanted, *(free.get(resource, 0) // amount for resource, amount in size.items())])
+class _Greedy:
+    """Largest task first. Each role fills the nodes that the gang has, then opens those that take most."""
+
+    def __init__(self, zone: Zone, variant: Variant) -> None:
+        self._zone, self._variant = zone, variant
+        self._opened: dict[str, Room] = {}
+        self._misplaced, self._cost = 0, 0.0
+
+    def finish(self) -> Placement | None:
+        seats = {}
+        for role, need in self._variant.roles:
+            seats[role.name] = shares = self._on_opened(need, role.replicas)
+            most = role.replicas
+            while left := role.replicas - len(shares):
+                if not (most := self._most_on_one_node(need, min(most, left))):
+                    return None
+                shares += self._open(need, most, left // most)
+        return Placement(self._variant, seats, (self._misplaced, self._cost))
+
+    def _on_opened(self, need: Need, replicas: int) -> list[Share]:
+        shares: list[Share] = []
+        for node in sorted(self._opened, key=lambda node: -self._opened[node].fit(need)):
+            for _ in range(min(self._opened[node].fit(need), replicas - len(shares))):
+                shares.append(seat(node, self._opened[node], need))
+                self._opened[node] = self._opened[node].plus(shares[-1], -1)
+        return shares
+
+    def _unopened(self, need: Need, count: int) -> Iterator[tuple[bool, float, str, Sequence[Picks]]]:
+        for (misplaced, cost), node, picks in self._zone.best(((need, count),)):
+            if node not in self._opened:
+                yield misplaced, cost, node, picks
+
+    def _most_on_one_node(self, need: Need, at_most: int) -> int:
+        if next(self._unopened(need, at_most), None):
+            return at_most
+        fits, too_many = 0, at_most
+        while too_many - fits > 1:
+            count = min(2 * fits + 1, (fits + too_many) // 2)
+            fits, too_many = (count, too_many) if next(self._unopened(need, count), None) else (fits, count)
+        return fits
+
+    def _open(self, need: Need, each: int, nodes: int) -> list[Share]:
+        shares: list[Share] = []
+        for misplaced, cost, node, picks in self._unopened(need, each):
+            room = self._zone.free[node]
+            for devices in picks:
+                shares.append(Share(node, need.cpu, need.memory, devices))
+                room = room.plus(shares[-1], -1)
+            self._opened[node] = room
+            self._misplaced, self._cost = self._misplaced + misplaced, self._cost + cost
+            if len(shares) == each * nodes:
+                break
+        return shares
 
 
-def room_for(role: Role, rooms: Sequence[Room]) -> int:
-    """How many of the role's tasks the rooms could take, leaving other roles aside."""
-    return min(role.replicas, sum(how_many_fit(role.size, room.free, role.replicas) for room in rooms))
+def seat(node: str, room: Room, need: Need, preference: tuple[int, ...] | None = None) -> Share:
+    """One task, in a room that holds it."""
+    picks = pick_devices(room.layout, list(room.devices), need, preference)
+    assert picks is not None
+    return Share(node, need.cpu, need.memory, picks)
 
 
-def _bulk(resources: Resources) -> tuple[int, int, int]:
-    devices = sum(amount for resource, amount in resources.items() if is_device(resource))
-    return devices, resources.get(CPU, 0), resources.get(MEMORY, 0)
-
-
-def _less(free: Resources, size: Resources, count: int = 1) -> dict[str, int]:
-    return {resource: amount - size.get(resource, 0) * count for resource, amount in free.items()}
-
-
-def _greedy(roles: Sequence[Role], rooms: Sequence[Room]) -> Arrangement | None:
-    free: dict[Room, Resources] = {room: room.free for room in rooms}
-    in_use: set[Room] = set()
-    arrangement: Arrangement = {}
-    for role in roles:
-        fit = {room: n for room in rooms if (n := how_many_fit(role.size, free[room], role.replicas))}
-        chosen = arrangement[role.name] = []
-        while left := role.replicas - len(chosen):
-            if not fit:
+def place_on(
+    free: Mapping[str, Room],
+    variant: Variant,
+    nodes: Mapping[str, Sequence[str]],
+    preferences: Mapping[str, tuple[int, ...]],
+) -> Placement | None:
+    """With each task's node given, and for each node the order in which to take its devices."""
+    left: dict[str, Room] = {}
+    seats: dict[str, list[Share]] = {}
+    for role, need in variant.roles:
+        for node in nodes[role.name]:
+            if not (room := left.get(node) or free.get(node)) or not room.fit(need):
                 return None
-            best = min(fit, key=lambda room: (room not in in_use, -min(fit[room], left), _bulk(free[room])))
-            count = min(fit.pop(best), left)
-            chosen += [best] * count
-            free[best] = _less(free[best], role.size, count)
-            in_use.add(best)
-    return arrangement
+            seats.setdefault(role.name, []).append(share := seat(node, room, need, preferences.get(node)))
+            left[node] = room.plus(share, -1)
+    return Placement(variant, seats)
 
 
-def _search(roles: Sequence[Role], rooms: Sequence[Room]) -> Arrangement | None:
+def _search(zone: Zone, variant: Variant) -> Placement | None:
     """Backtrack, for gangs where the best choice for one role leaves no room for another."""
-    if sum(role.replicas for role in roles) > SEARCH_TASKS:
+    if sum(role.replicas for role, _ in variant.roles) > SEARCH_TASKS:
         return None
-    tasks = [role for role in roles for _ in range(role.replicas)]
-    free: dict[Room, Resources] = {room: room.free for room in rooms}
-    arrangement: Arrangement = {role.name: [] for role in roles}
+    tasks = [(role.name, need) for role, need in variant.roles for _ in range(role.replicas)]
+    free = {node: room for node, room in zone.free.items() if any(room.fit(n) for _, n in variant.roles)}
+    seats: dict[str, list[Share]] = {role.name: [] for role, _ in variant.roles}
     dead_ends: set[object] = set()
     visits = 0
 
-    def place(position: int) -> bool:
+    def fill(position: int) -> bool:
         nonlocal visits
         if position == len(tasks):
             return True
-        visits += len(rooms)
-        # Nodes with equal room are interchangeable, so only one of each is tried.
-        states = {room: tuple(sorted(free[room].items())) for room in rooms}
-        situation = (position, frozenset(Counter(states.values()).items()))
-        if situation in dead_ends:
+        visits += len(free)
+        if (situation := (position, frozenset(Counter(free.values()).items()))) in dead_ends:
             return False
-        role = tasks[position]
-        distinct = {states[room]: room for room in reversed(rooms) if how_many_fit(role.size, free[room], 1)}
-        for room in sorted(distinct.values(), key=lambda room: _bulk(free[room])):
+        role, need = tasks[position]
+        # Nodes with equal room are interchangeable, so only one of each is tried.
+        distinct = {room: node for node, room in reversed(free.items()) if room.fit(need)}
+        for room, node in sorted(distinct.items(), key=lambda pair: (sum(pair[0].devices), pair[0].cpu)):
             if visits > SEARCH_NODE_VISITS:
                 return False
-            before, free[room] = free[room], _less(free[room], role.size)
-            arrangement[role.name].append(room)
-            if place(position + 1):
+            seats[role].append(share := seat(node, room, need))
+            free[node] = room.plus(share, -1)
+            if fill(position + 1):
                 return True
-            arrangement[role.name].pop()
-            free[room] = before
+            seats[role].pop()
+            free[node] = room
         dead_ends.add(situation)
         return False
 
-    return arrangement if place(0) else None
+    return Placement(variant, seats) if fill(0) else None

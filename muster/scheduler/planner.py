@@ -1,104 +1,307 @@
 """One scheduling pass."""
 
-import heapq
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import inf
+from typing import Literal
 
-from muster.scheduler.blockers import what_blocks
-from muster.scheduler.placement import arrange
-from muster.scheduler.quota import QuotaBook
-from muster.scheduler.rooms import Room, rooms_now
-from muster.scheduler.snapshot import Holding, Request, Snapshot, WaitingClass, WaitingJob
+from muster.scheduler.blockers import Diagnosis
+from muster.scheduler.board import Board, Hold
+from muster.scheduler.order import Order
+from muster.scheduler.placement import Placement, place_on
+from muster.scheduler.preemption import Eviction, Preemptor, could_preempt
+from muster.scheduler.reservation import Reserver
+from muster.scheduler.rooms import Pool
+from muster.scheduler.snapshot import Job, Reservation, Running, Snapshot, WaitingClass
+from muster.scheduler.variants import Variant
 from muster.specs.launch import Member
 from muster.specs.replies import Blocker
 
-_Entry = tuple[WaitingJob, WaitingClass]
+# Choosing victims is the dearest thing that a pass does. The next pass goes on where this one stopped.
+MOST_CLAIMS_IN_A_PASS = 32
 
 
 @dataclass(frozen=True)
 class Start:
-    job: int
+    running: Running
     members: Sequence[Member]
+    """In the order of the document, as `running.shares` are."""
+
+    @property
+    def job(self) -> int:
+        return self.running.job.id
+
+
+@dataclass(frozen=True)
+class Release:
+    """Why a job that does not start loses its placeholders."""
+
+    cause: Literal["timed_out", "preempted", "cancelled"]
+    by: int | None = None
 
 
 @dataclass(frozen=True)
 class Plan:
     starts: Sequence[Start]
-    waits: Mapping[int, Sequence[Blocker]]
-    """For each class that still has jobs waiting, what blocks it once the starts are made."""
+    evictions: Sequence[Eviction]
+    reservations: Mapping[int, Reservation]
+    releases: Mapping[int, Release]
+    board: Board = field(compare=False, repr=False)
+    """The pool once all of this is done."""
+
+    def blockers_of(self, job_id: int) -> Sequence[Blocker]:
+        """For a listed job that does not start."""
+        waiting = self._classes[job_id]
+        return (
+            self._diagnosis.of(waiting.request, job_id)
+            if job_id in self.reservations
+            else self.waits[waiting.id]
+        )
+
+    @cached_property
+    def _classes(self) -> dict[int, WaitingClass]:
+        return {job.id: waiting for waiting, job in self.board.snapshot.waiting_jobs()}
+
+    @cached_property
+    def _diagnosis(self) -> Diagnosis:
+        return Diagnosis(self.board)
+
+    @cached_property
+    def waits(self) -> dict[int, Sequence[Blocker]]:
+        """For each class, what blocks those of its jobs that neither start nor reserve."""
+        served = {start.job for start in self.starts} | self.reservations.keys()
+        counts = Counter(one.id for one, job in self.board.snapshot.waiting_jobs() if job.id in served)
+        left = (waiting for waiting in self.board.snapshot.waiting if counts[waiting.id] < waiting.count)
+        return {waiting.id: self._diagnosis.of(waiting.request) for waiting in left}
 
 
 def plan(snapshot: Snapshot) -> Plan:
-    quota = QuotaBook(snapshot.queues, snapshot.holdings)
-    rooms = {name: rooms_now(cluster) for name, cluster in snapshot.clusters.items()}
-    starts: list[Start] = []
-    started: Counter[int] = Counter()
-    blocked: set[int] = set()
-
-    def can_start(waiting: WaitingClass) -> bool:
-        request = waiting.request
-        if waiting.id in blocked or quota.exceeded(request) or not arrange(request, rooms[request.cluster]):
-            blocked.add(waiting.id)
-        return waiting.id not in blocked
-
-    for job, waiting in _in_order(snapshot.waiting, can_start):
-        request = waiting.request
-        if waiting.id in blocked:
-            continue
-        if quota.exceeded(request) or not (members := _place(request, job, rooms[request.cluster])):
-            blocked.add(waiting.id)
-            continue
-        quota.charge(Holding(request.queue, request.owner, 1, request.ask))
-        starts.append(Start(job.id, members))
-        started[waiting.id] += 1
-    waits = {
-        waiting.id: what_blocks(snapshot, waiting.request, quota, rooms[waiting.request.cluster])
-        for waiting in snapshot.waiting
-        if started[waiting.id] < waiting.count
-    }
-    return Plan(starts, waits)
+    return _Pass(snapshot).run()
 
 
-def most_that_could_start(snapshot: Snapshot, requests: Sequence[tuple[Request, int]]) -> list[int]:
-    """For each request and its count of jobs, how many of them a snapshot has to list."""
-    quota = QuotaBook(snapshot.queues, snapshot.holdings)
-    free: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    for name, cluster in snapshot.clusters.items():
-        for room in rooms_now(cluster):
-            free[name].update(room.free)
-    return [
-        min(
-            [count]
-            + [bound.left // bound.need for bound in quota.bounds(request)]
-            + [free[request.cluster][resource] // need for resource, need in request.ask.items()]
+@dataclass
+class _Refusals:
+    """What one class has been refused. Within a pass room only shrinks, so it need not ask again."""
+
+    views: set[frozenset[int]] = field(default_factory=set)
+    """The sets of holds that it was no use to lift."""
+    span: float | None = None
+    """The shortest that was refused."""
+    placeholders: bool = False
+
+
+class _Pass:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._board = Board(snapshot)
+        self._order = Order(self._board)
+        self._starts: list[Start] = []
+        self._evictions: list[Eviction] = []
+        self._releases: dict[int, Release] = {}
+        self._settled: set[int] = set()
+        self._refusals = {waiting.id: _Refusals() for waiting in snapshot.waiting}
+        self._new_claims = 0
+        self._spoken_for: set[str] = set()
+        """Queues whose max nobody may begin to reserve, because a job that is ahead needs it for its turn."""
+
+    def run(self) -> Plan:
+        board = self._board
+        holders = sorted(
+            (pair for pair in board.snapshot.waiting_jobs() if pair[1].reservation), key=_seniority
         )
-        for request, count in requests
-    ]
+        claimants = [(waiting, job) for waiting, job in holders if job.reservation and job.reservation.claim]
+        for waiting, job in claimants:
+            self._renew_claim(waiting, job)
+        for position, (waiting, job) in enumerate(holders):
+            if job.id not in self._settled:
+                self._keep_turn(waiting, job, holders[position + 1 :])
+        for waiting, job in self._order.turns(self._wants_turn):
+            self._take_turn(waiting, job)
+        board.lift(frozenset())
+        holds = board.claims | board.holds
+        lost = (job.id for _, job in holders if job.id not in holds and job.id not in board.running)
+        releases = {job_id: self._releases.get(job_id, Release("cancelled")) for job_id in lost}
+        reservations = {job_id: hold.reservation for job_id, hold in holds.items()}
+        return Plan(self._starts, self._evictions, reservations, releases, board)
+
+    def _renew_claim(self, waiting: WaitingClass, job: Job) -> None:
+        board, request = self._board, waiting.request
+        if not (hold := Preemptor(board, waiting, job).renew(board.permitted_variants(waiting.request))):
+            return
+        now = place_on(board.site(request.cluster).free, hold.variant, hold.reservation.nodes, {})
+        if now and not board.quota.exceeded(request, hold.variant.usage):
+            self._start(waiting, job, now)
+        else:
+            board.hold(hold)
+
+    def _keep_turn(self, waiting: WaitingClass, job: Job, later: Sequence[tuple[WaitingClass, Job]]) -> None:
+        """Those who reserved in earlier passes go before everyone else, but not into each other's pools."""
+        board = self._board
+        if job.id in board.claims:
+            return
+        theirs = _pools_of(waiting.request.cluster, later)
+        variants = board.permitted_variants(waiting.request)
+        apart = [variant for variant in variants if theirs.isdisjoint(variant.pools)]
+        board.lift(frozenset())
+        challenged = any(
+            board.outranks(other.request, Hold(waiting, job, variant, Reservation(since=board.now)))
+            for variant in apart
+            for other in board.snapshot.waiting
+        )
+        if not challenged and (self._try_start(waiting, job, apart) or self._try_claim(waiting, job, apart)):
+            return
+        self._try_reserve(waiting, job, apart)
+        if not challenged and len(apart) == len(variants) and job.id in board.holds:
+            self._settled.add(job.id)
+
+    def _wants_turn(self, waiting: WaitingClass, job: Job) -> bool:
+        if job.reservation:
+            return job.id not in self._settled
+        refusals = self._refusals[waiting.id]
+        return not refusals.placeholders or refusals.span is None or job.span < refusals.span
+
+    def _take_turn(self, waiting: WaitingClass, job: Job) -> None:
+        board, refusals = self._board, self._refusals[waiting.id]
+        own = board.release(job.id) if job.reservation else None
+        variants = board.permitted_variants(waiting.request)
+        if job.reservation:
+            claimed = own and own.reservation.claim
+            if self._try_start(waiting, job, variants) or (
+                not claimed and self._try_claim(waiting, job, variants)
+            ):
+                return
+            if own:
+                board.hold(own)
+            else:
+                self._try_reserve(waiting, job, variants)
+        elif not self._try_start(waiting, job, variants, refusals.views):
+            refusals.span = min(job.span, inf if refusals.span is None else refusals.span)
+            if refusals.placeholders or self._try_claim(waiting, job, variants):
+                return
+            if job.reserves_after <= board.now and not self._try_reserve(waiting, job, variants):
+                refusals.placeholders = True
+
+    def _try_start(
+        self,
+        waiting: WaitingClass,
+        job: Job,
+        variants: Sequence[Variant],
+        refused: set[frozenset[int]] | None = None,
+    ) -> bool:
+        """In open room if it can, else in room that is lent, else in that of a job which it outranks."""
+        board, request = self._board, waiting.request
+        refused = set() if refused is None else refused
+        outranked = board.outranked_by(request)
+        lenders = board.lenders(request, job) - outranked
+        for lifted in (frozenset[int](), lenders, lenders | outranked):
+            if lifted in refused:
+                continue
+            board.lift(lifted)
+            if placement := board.find(request, job, variants):
+                self._start(waiting, job, placement, self._hosts(waiting, placement, lifted & lenders))
+                self._displace(lifted & outranked, job)
+                return True
+            refused.add(lifted)
+        return False
+
+    def _hosts(self, waiting: WaitingClass, placement: Placement, lenders: Set[int]) -> frozenset[int]:
+        """Those of the lenders whose nodes or quota the job does use."""
+        board, request = self._board, waiting.request
+        bounds = list(board.quota.bounds(request, placement.variant.usage))
+
+        def is_host(hold: Hold) -> bool:
+            shared = hold.placement and hold.request.cluster == request.cluster and hold.placement.nodes
+            board.lift(lenders - {hold.job.id})
+            tight = bounds and board.quota.exceeded(request, placement.variant.usage)
+            return bool(tight or (shared and not placement.nodes.isdisjoint(shared)))
+
+        return frozenset(job_id for job_id in sorted(lenders) if is_host(board.holds[job_id]))
+
+    def _start(
+        self, waiting: WaitingClass, job: Job, placement: Placement, hosts: frozenset[int] = frozenset()
+    ) -> None:
+        board, request = self._board, waiting.request
+        nodes, members, shares = board.snapshot.clusters[request.cluster].by_name, [], []
+        for role in request.roles:
+            for index, share in enumerate(placement.seats[role.name]):
+                devices: dict[str, list[str]] = {}
+                for position, _ in sorted(share.devices):
+                    device = nodes[share.node].devices[position]
+                    devices.setdefault(device.kind, []).append(device.address)
+                members.append(
+                    Member(role=role.name, index=index, node=share.node, size=role.size, devices=devices)
+                )
+                shares.append(share)
+        started = job._replace(reservation=None)
+        running = Running(started, request, shares, placement.variant.usage, board.now, hosts=hosts)
+        board.start(running)
+        self._order.note_start(request)
+        self._starts.append(Start(running, members))
+        self._settled.add(job.id)
+
+    def _try_claim(self, waiting: WaitingClass, job: Job, variants: Sequence[Variant]) -> bool:
+        board, request = self._board, waiting.request
+        if self._new_claims >= MOST_CLAIMS_IN_A_PASS or not could_preempt(board, request, job):
+            return False
+        preemptor = Preemptor(board, waiting, job)
+        board.lift(lifted := board.outranked_by(request))
+        planned = preemptor.plan(variants)
+        # Inside a queue, one job may replace another even in held room, if no known start gets later.
+        if not planned and (unharmed := board.unharmed_by(job) - lifted):
+            board.lift(lifted := lifted | unharmed)
+            planned = preemptor.plan(variants, only_swap=True)
+        if not planned:
+            return False
+        claim, evictions = planned
+        for eviction in evictions:
+            board.evict(board.running[eviction.victim])
+        board.hold(claim)
+        self._order.note_start(request)
+        self._evictions += evictions
+        self._new_claims += 1
+        self._settled.add(job.id)
+        self._displace(lifted, job)
+        return True
+
+    def _try_reserve(self, waiting: WaitingClass, job: Job, variants: Sequence[Variant]) -> bool:
+        board = self._board
+        if job.reservation and job.gang_timeout and board.now >= job.reservation.since + job.gang_timeout:
+            self._releases[job.id] = Release("timed_out")
+            return False
+        board.lift(outranked := board.outranked_by(waiting.request))
+        reserver = Reserver(
+            board, waiting, job, outranked, frozenset() if job.reservation else self._spoken_for
+        )
+        if not (hold := reserver.reserve(variants)):
+            self._spoken_for |= reserver.limits_in_hand(variants)
+            return False
+        board.hold(hold)
+        self._displace(outranked, job)
+        return True
+
+    def _displace(self, outranked: Set[int], by: Job) -> None:
+        """Jobs whose room may have been taken reserve anew, and so keep their turn if there is one left."""
+        board = self._board
+        holds = [
+            hold for job_id in list(board.holds) if job_id in outranked and (hold := board.release(job_id))
+        ]
+        for hold in holds:
+            board.lift(frozenset())
+            job = hold.job._replace(reservation=hold.reservation)
+            if again := Reserver(board, hold.waiting, job).reserve(board.permitted_variants(hold.request)):
+                board.hold(again)
+            else:
+                self._releases[job.id] = Release("preempted", by.id)
 
 
-def _in_order(classes: Sequence[WaitingClass], can_start: Callable[[WaitingClass], bool]) -> Iterator[_Entry]:
-    """Each queue lines up by priority, then age. Among queues, the one whose head is oldest goes next."""
-    lines: defaultdict[str, list[_Entry]] = defaultdict(list)
-    for waiting in classes:
-        lines[waiting.request.queue] += [(job, waiting) for job in waiting.jobs]
-
-    def heads(line: list[_Entry]) -> Iterator[_Entry]:
-        line.sort(key=lambda entry: (-entry[1].request.priority, entry[0].id))
-        for job, waiting in line:
-            # A young job that is ahead by priority, and blocked, would make older ones miss their turn.
-            if waiting.request.priority == line[-1][1].request.priority or can_start(waiting):
-                yield job, waiting
-
-    return heapq.merge(*map(heads, lines.values()), key=lambda entry: entry[0].id)
+def _seniority(pair: tuple[WaitingClass, Job]) -> tuple[bool, int, float, int]:
+    """Claims, then nodes, then quota from the top of the tree down: nobody waits for someone behind it."""
+    reservation = pair[1].reservation
+    assert reservation is not None
+    return not reservation.claim, reservation.queue.count("."), reservation.since, pair[1].id
 
 
-def _place(request: Request, job: WaitingJob, rooms: Sequence[Room]) -> list[Member] | None:
-    preferred = job.avoid and arrange(request, [room for room in rooms if room.node not in job.avoid])
-    if not (arrangement := preferred or arrange(request, rooms)):
-        return None
-    return [
-        Member(role=role.name, index=index, node=room.node, size=role.size, devices=room.take(role.size))
-        for role in request.roles
-        for index, room in enumerate(arrangement[role.name])
-    ]
+def _pools_of(cluster: str, holders: Sequence[tuple[WaitingClass, Job]]) -> set[Pool]:
+    reservations = (job.reservation for waiting, job in holders if waiting.request.cluster == cluster)
+    return {pool for one in reservations if one and not one.claim for pool in one.pools}

@@ -1,58 +1,104 @@
 """Usage against the limits on a queue's path."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from muster.scheduler.snapshot import Holding, Request
-from muster.specs.queues import QueueSettings, lineage
+from muster.scheduler.snapshot import Request, Running
+from muster.specs.gpu_models import amount_of
+from muster.specs.quantities import Resources
+from muster.specs.queue_paths import lineage
+from muster.specs.queues import QueueSettings
 
-JOBS = "jobs"
+# No kind of device can have this name.
+JOBS = "#jobs"
+
+Kind = Literal["queue_max", "user_max", "max_jobs"]
 
 
-@dataclass(frozen=True)
-class Bound:
+class Bound(NamedTuple):
     """One limit that a request counts against."""
 
-    kind: Literal["queue_max", "user_max", "max_jobs"]
+    kind: Kind
     queue: str
     resource: str
     limit: int
     used: int
+    held: int
+    """By placeholders."""
     need: int
 
     @property
     def left(self) -> int:
         return max(self.limit - self.used, 0)
 
+    @property
+    def is_exceeded(self) -> bool:
+        return self.used + self.held + self.need > self.limit
+
+    def counts(self, asker: Request, other: Request) -> bool:
+        """Whether the other request's jobs use this same limit."""
+        return self.queue in lineage(other.queue) and (self.kind != "user_max" or other.owner == asker.owner)
+
+
+class Tally:
+    """Sums for each subtree, and for each user in it."""
+
+    def __init__(self, running: Iterable[Running] = ()) -> None:
+        self._sums: defaultdict[tuple[str, str | None], dict[str, int]] = defaultdict(dict)
+        groups: dict[tuple[str, str], tuple[Request, list[Resources]]] = {}
+        for job in running:
+            request = job.request
+            groups.setdefault((request.queue, request.owner), (request, []))[1].append(job.usage)
+        for request, usages in groups.values():
+            total: dict[str, int] = {}
+            for usage in usages:
+                _add(total, usage, 1)
+            self.add(request, total, jobs=len(usages))
+
+    def add(self, request: Request, usage: Resources, sign: int = 1, jobs: int = 1, up_to: str = "") -> None:
+        for path in lineage(request.queue):
+            for owner in (None, request.owner):
+                sums = self._sums[path, owner]
+                _add(sums, usage, sign)
+                sums[JOBS] = sums.get(JOBS, 0) + sign * jobs
+            if path == up_to:
+                break
+
+    def amount(self, path: str, resource: str, owner: str | None = None) -> int:
+        return amount_of(self._sums.get((path, owner), {}), resource)
+
+
+def _add(sums: dict[str, int], usage: Resources, sign: int) -> None:
+    for resource, amount in usage.items():
+        sums[resource] = sums.get(resource, 0) + sign * amount
+
 
 class QuotaBook:
-    def __init__(self, queues: Mapping[str, QueueSettings], holdings: Iterable[Holding]) -> None:
+    def __init__(self, queues: Mapping[str, QueueSettings], running: Iterable[Running] = ()) -> None:
         self._queues = queues
-        self._used: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        self._used_by: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-        self._jobs: Counter[str] = Counter()
-        for holding in holdings:
-            self.charge(holding)
+        self.used, self.held = Tally(running), Tally()
+        self._limits: dict[str, list[tuple[Kind, str, str, int]]] = {}
 
-    def charge(self, holding: Holding) -> None:
-        for path in lineage(holding.queue):
-            self._used[path].update(holding.resources)
-            self._used_by[path, holding.owner].update(holding.resources)
-            self._jobs[path] += holding.jobs
+    def bounds(self, request: Request, usage: Resources, gone: Tally | None = None) -> Iterator[Bound]:
+        """From the leaf upwards. `gone` counts running jobs that are to be left out."""
+        if request.queue not in self._limits:
+            self._limits[request.queue] = list(self._limits_on(request.queue))
+        for kind, path, resource, limit in self._limits[request.queue]:
+            if need := 1 if resource == JOBS else amount_of(usage, resource):
+                key = path, resource, request.owner if kind == "user_max" else None
+                used = self.used.amount(*key) - (gone.amount(*key) if gone else 0)
+                yield Bound(kind, path, resource, limit, used, self.held.amount(*key), need)
 
-    def bounds(self, request: Request) -> Iterator[Bound]:
-        for path in lineage(request.queue):
+    def exceeded(self, request: Request, usage: Resources, gone: Tally | None = None) -> list[Bound]:
+        return [bound for bound in self.bounds(request, usage, gone) if bound.is_exceeded]
+
+    def _limits_on(self, leaf: str) -> Iterator[tuple[Kind, str, str, int]]:
+        for path in lineage(leaf):
             queue = self._queues[path]
-            for resource, need in request.ask.items():
-                if (limit := queue.max.get(resource)) is not None:
-                    yield Bound("queue_max", path, resource, limit, self._used[path][resource], need)
-                if (limit := queue.user_max.get(resource)) is not None:
-                    used = self._used_by[path, request.owner][resource]
-                    yield Bound("user_max", path, resource, limit, used, need)
+            for resource, limit in queue.max.items():
+                yield "queue_max", path, resource, limit
+            for resource, limit in queue.user_max.items():
+                yield "user_max", path, resource, limit
             if queue.max_jobs is not None:
-                yield Bound("max_jobs", path, JOBS, queue.max_jobs, self._jobs[path], 1)
-
-    def exceeded(self, request: Request) -> list[Bound]:
-        return [bound for bound in self.bounds(request) if bound.need > bound.left]
+                yield "max_jobs", path, JOBS, queue.max_jobs

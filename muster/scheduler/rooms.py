@@ -1,53 +1,160 @@
-"""The free room on each node, as it shrinks during one plan."""
+"""The free room on one node, and what tasks would take of it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Self
+from functools import cache, lru_cache
+from typing import NamedTuple
 
-from muster.scheduler.snapshot import Cluster, Device, Node
-from muster.specs.quantities import WHOLE, Resources, is_device
+from muster.specs.quantities import CPU, GPU, MEMORY, WHOLE
+
+Pool = tuple[str, str]
+"""Devices that can stand in for each other: a kind, and for GPUs a model."""
+Picks = tuple[tuple[int, int], ...]
+"""The position of each of a task's devices on its node, and how much of it the task has."""
+
+NO_DEVICES: Pool = ("", "")
+UNBOUNDED = 2**62
 
 
-@dataclass(eq=False)
-class Room:
+def pool_of(kind: str, model: str) -> Pool:
+    return kind, model if kind == GPU else ""
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """Where each pool's devices are on a node. Nodes that are alike share one object."""
+
+    positions: dict[Pool, tuple[int, ...]]
+
+
+@cache
+def layout_of(pools: tuple[Pool, ...]) -> Layout:
+    return Layout(
+        {pool: tuple(at for at, other in enumerate(pools) if other == pool) for pool in dict.fromkeys(pools)}
+    )
+
+
+class Need(NamedTuple):
+    """One task, with its GPU model chosen."""
+
+    cpu: int
+    memory: int
+    devices: tuple[tuple[Pool, int], ...]
+
+
+Batch = tuple[tuple[Need, int], ...]
+"""Tasks that are to share a node: each need, and how many have it."""
+
+
+class Share(NamedTuple):
+    """What one task has."""
+
     node: str
-    free: dict[str, int]
-    addresses: dict[str, list[str]]
-
-    @classmethod
-    def on(cls, node: Node, used: Resources, usable: Callable[[Device], bool]) -> Self:
-        free = {name: max(amount - used.get(name, 0), 0) for name, amount in node.capacity.items()}
-        addresses: dict[str, list[str]] = {}
-        for device in filter(usable, node.devices):
-            addresses.setdefault(device.kind, []).append(device.address)
-        return cls(
-            node.name, free | {kind: len(found) * WHOLE for kind, found in addresses.items()}, addresses
-        )
-
-    def take(self, size: Resources) -> dict[str, list[str]]:
-        """Use up one task's room, and return the addresses of its devices."""
-        taken = {}
-        for resource, amount in size.items():
-            self.free[resource] -= amount
-            if is_device(resource):
-                pool, count = self.addresses[resource], amount // WHOLE
-                taken[resource], self.addresses[resource] = pool[:count], pool[count:]
-        return taken
+    cpu: int
+    memory: int
+    devices: Picks
 
 
-def rooms_now(cluster: Cluster) -> list[Room]:
-    if cluster.outage:
-        return []
-    return [
-        Room.on(node, node.used, lambda device: not device.allocated and not device.external_user)
-        for node in cluster.nodes
-        if node.up
-    ]
+class Room(NamedTuple):
+    """An amount is below zero while a placeholder waits for what a running job still has."""
+
+    layout: Layout
+    cpu: int
+    memory: int
+    devices: tuple[int, ...]
+
+    def plus(self, share: Share, sign: int = 1) -> "Room":
+        devices = self.devices
+        if share.devices:
+            changed = list(devices)
+            for position, amount in share.devices:
+                changed[position] += sign * amount
+            devices = tuple(changed)
+        return Room(self.layout, self.cpu + sign * share.cpu, self.memory + sign * share.memory, devices)
+
+    def fit(self, need: Need) -> int:
+        """How many such tasks it could take."""
+        count = _devices_fit(self.layout, self.devices, need.devices)
+        if count and need.cpu:
+            count = min(count, self.cpu // need.cpu)
+        if count and need.memory:
+            count = min(count, self.memory // need.memory)
+        return max(count, 0)
+
+    def lacks(self, need: Need) -> set[str]:
+        """The resources of which there is too little for one such task."""
+        short = {name for name, has, wants in self._plain(need) if wants and wants > has}
+        layout, free = self.layout, self.devices
+        return short | {wanted[0][0] for wanted in need.devices if not _devices_fit(layout, free, (wanted,))}
+
+    def _plain(self, need: Need) -> Iterable[tuple[str, int, int]]:
+        return (CPU, self.cpu, need.cpu), (MEMORY, self.memory, need.memory)
+
+    def free_in(self, pool: Pool) -> int:
+        return sum(max(self.devices[position], 0) for position in self.layout.positions.get(pool, ()))
+
+    def is_overdrawn_by(self, share: Share) -> bool:
+        """For a room from which the share has already been taken."""
+        plain = (share.cpu and self.cpu < 0) or (share.memory and self.memory < 0)
+        return bool(plain) or any(self.devices[position] < 0 for position, _ in share.devices)
 
 
-def rooms_when_empty(cluster: Cluster) -> list[Room]:
-    return [Room.on(node, {}, lambda device: True) for node in cluster.nodes]
+_Wanted = tuple[tuple[Pool, int], ...]
 
 
-def total_free(rooms: Iterable[Room], resource: str) -> int:
-    return sum(room.free.get(resource, 0) for room in rooms)
+@lru_cache(maxsize=2**15)
+def _devices_fit(layout: Layout, free: tuple[int, ...], wanted: _Wanted) -> int:
+    count = UNBOUNDED
+    for pool, amount in wanted:
+        slots = sum(max(free[at], 0) // min(amount, WHOLE) for at in layout.positions.get(pool, ()))
+        count = min(count, slots // max(amount // WHOLE, 1))
+    return count
+
+
+@lru_cache(maxsize=2**15)
+def pools_with_room(layout: Layout, free: tuple[int, ...]) -> tuple[Pool, ...]:
+    some = (pool for pool, positions in layout.positions.items() if any(free[at] > 0 for at in positions))
+    return NO_DEVICES, *some
+
+
+def pick_devices(
+    layout: Layout, free: list[int], need: Need, preference: tuple[int, ...] | None = None
+) -> Picks | None:
+    """Take one task's devices out of `free`: those lowest in `preference`, by default the fullest."""
+    picks: list[tuple[int, int]] = []
+    for pool, amount in need.devices:
+        each, count = min(amount, WHOLE), max(amount // WHOLE, 1)
+        able = [position for position in layout.positions.get(pool, ()) if free[position] >= each]
+        if len(able) < count:
+            return None
+        for position in sorted(able, key=(preference or free).__getitem__)[:count]:
+            free[position] -= each
+            picks.append((position, each))
+    return tuple(picks)
+
+
+Seating = tuple[tuple[int, ...], tuple[Picks, ...]]
+"""The devices left free, and the devices of each task of a batch."""
+
+
+@lru_cache(maxsize=2**15)
+def seatings(
+    layout: Layout, free: tuple[int, ...], batch: tuple[tuple[_Wanted, int], ...]
+) -> tuple[Seating, ...]:
+    """The ways worth comparing to give a batch its devices. Only a lone task that shares one has a choice."""
+    match batch:
+        case ((((pool, amount),), 1),) if amount < WHOLE:
+            return tuple(_on_each_level(layout, free, pool, amount))
+    left, picks = list(free), []
+    for wanted, count in batch:
+        for _ in range(count):
+            if (picked := pick_devices(layout, left, Need(0, 0, wanted))) is None:
+                return ()
+            picks.append(picked)
+    return ((tuple(left), tuple(picks)),)
+
+
+def _on_each_level(layout: Layout, free: tuple[int, ...], pool: Pool, amount: int) -> Iterator[Seating]:
+    levels = {free[at]: at for at in reversed(layout.positions.get(pool, ())) if free[at] >= amount}
+    for level, at in sorted(levels.items()):
+        yield (*free[:at], level - amount, *free[at + 1 :]), (((at, amount),),)

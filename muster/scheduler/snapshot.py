@@ -1,18 +1,24 @@
-"""What the scheduler knows. Amounts are millicores, bytes and thousandths of a device."""
+"""What the scheduler knows. Amounts are millicores, bytes and thousandths of a device. Times are seconds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from math import inf
+from typing import NamedTuple
 
-from muster.specs.quantities import Resources, gang_total
+from muster.scheduler.rooms import Layout, Pool, Room, Share, layout_of, pool_of
+from muster.specs.job import DEFAULT_GRACE, Preemption
+from muster.specs.quantities import CPU, MEMORY, WHOLE, Resources, gang_total
 from muster.specs.queues import QueueSettings
 
+# A job that is still there this long after its grace is no longer expected to leave.
+PAST_GRACE = 60
 
-@dataclass(frozen=True)
-class Device:
+
+class Device(NamedTuple):
     kind: str
     address: str
-    allocated: bool = False
+    model: str = ""
     external_user: str = ""
     """Who is using it outside Muster."""
 
@@ -22,9 +28,24 @@ class Node:
     name: str
     capacity: Resources
     """CPU and memory. Devices are counted from `devices`."""
-    used: Resources = field(default_factory=dict)
     devices: Sequence[Device] = ()
-    up: bool = True
+    labels: Mapping[str, str] = field(default_factory=dict)
+    in_service: bool = True
+    """Neither down nor drained."""
+
+    @cached_property
+    def layout(self) -> Layout:
+        return layout_of(tuple(pool_of(device.kind, device.model) for device in self.devices))
+
+    @cached_property
+    def whole(self) -> Room:
+        cpu, memory = self.capacity.get(CPU, 0), self.capacity.get(MEMORY, 0)
+        return Room(self.layout, cpu, memory, (WHOLE,) * len(self.devices))
+
+    @cached_property
+    def idle(self) -> Room:
+        """What is free when Muster runs nothing here."""
+        return self.whole._replace(devices=tuple(0 if one.external_user else WHOLE for one in self.devices))
 
 
 @dataclass(frozen=True)
@@ -32,16 +53,18 @@ class Cluster:
     nodes: Sequence[Node]
     outage: str = ""
     """Why nothing can start here now."""
+    grows: bool = False
+    in_doubt: Sequence[Share] = ()
+    """Room that no job holds, but that a task may still be using."""
 
+    @cached_property
+    def by_name(self) -> dict[str, Node]:
+        return {node.name: node for node in self.nodes}
 
-@dataclass(frozen=True)
-class Holding:
-    """What one user's started jobs hold in one leaf queue."""
-
-    queue: str
-    owner: str
-    jobs: int
-    resources: Resources
+    @cached_property
+    def pools(self) -> list[Pool]:
+        layouts = dict.fromkeys(node.layout for node in self.nodes)
+        return list(dict.fromkeys(pool for layout in layouts for pool in layout.positions))
 
 
 @dataclass(frozen=True)
@@ -49,29 +72,65 @@ class Role:
     name: str
     replicas: int
     size: Resources
+    gpu_models: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
 class Request:
-    """What waiting jobs of one class share. Once one of them is blocked, so are the rest."""
+    """What the jobs of one class share."""
 
     queue: str
     owner: str
     cluster: str
     roles: Sequence[Role]
     priority: int = 0
+    preemption: Preemption = "borrowed"
+    within: str = ""
 
     @cached_property
     def ask(self) -> Resources:
         return gang_total((role.replicas, role.size) for role in self.roles)
 
+    @property
+    def task_count(self) -> int:
+        return sum(role.replicas for role in self.roles)
 
-@dataclass(frozen=True)
-class WaitingJob:
+
+@dataclass(frozen=True, kw_only=True)
+class Reservation:
+    """A waiting job's placeholders, one for each of its tasks, as the last pass left them."""
+
+    since: float
+    queue: str = ""
+    """If it holds only quota: the highest queue in which it does."""
+    nodes: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """Otherwise, for each role, the node of each placeholder."""
+    pools: frozenset[Pool] = frozenset()
+    claim: bool = False
+    """Jobs are being stopped for it. A claim needs no turn, and is neither lent nor taken away."""
+    awaits: frozenset[int] = frozenset()
+    """The jobs in its way."""
+    ready_at: float | None = None
+    """When they will have ended, if all have a time limit."""
+    held: int = 0
+    """How many placeholders have their room."""
+
+
+class Job(NamedTuple):
     id: int
     """Ids rise with submit time, so they give the order."""
+    time_limit: float | None = None
+    grace: float = DEFAULT_GRACE
     avoid: frozenset[str] = frozenset()
     """Nodes that failed to start it, used only if no others will do."""
+    reserves_after: float = -inf
+    reservation: Reservation | None = None
+    gang_timeout: float | None = None
+
+    @property
+    def span(self) -> float:
+        """The longest that one attempt can hold its room."""
+        return inf if self.time_limit is None else self.time_limit + self.grace
 
 
 @dataclass(frozen=True)
@@ -79,13 +138,45 @@ class WaitingClass:
     id: int
     request: Request
     count: int
-    jobs: Sequence[WaitingJob]
-    """The oldest first. Only as many as could start need be listed."""
+    jobs: Sequence[Job]
+    """The oldest first. Only those that could start or reserve need be listed."""
+
+
+class Running(NamedTuple):
+    """A job that holds resources."""
+
+    job: Job
+    request: Request
+    shares: Sequence[Share]
+    usage: Resources
+    """Their sum, with each GPU counted under gpu/MODEL too."""
+    placed_at: float
+    started_at: float | None = None
+    stop_at: float | None = None
+    """When its tasks are, or were, told to stop."""
+    requeues: bool = False
+    """It is stopping, and will then wait again."""
+    hosts: frozenset[int] = frozenset()
+    """The jobs whose held room it was backfilled into."""
+
+    def gone_by(self, now: float) -> float:
+        if self.stop_at is not None:
+            return inf if self.is_stuck(now) else max(self.stop_at + self.job.grace, now)
+        return max((now if self.started_at is None else self.started_at) + self.job.span, now)
+
+    def is_stuck(self, now: float) -> bool:
+        return self.stop_at is not None and now > self.stop_at + self.job.grace + PAST_GRACE
 
 
 @dataclass(frozen=True)
 class Snapshot:
+    now: float
     queues: Mapping[str, QueueSettings]
     clusters: Mapping[str, Cluster]
-    holdings: Sequence[Holding] = ()
+    running: Sequence[Running] = ()
     waiting: Sequence[WaitingClass] = ()
+    ledger: Mapping[tuple[str, str], Mapping[str, float]] = field(default_factory=dict)
+    """For each leaf queue and user, the amount-seconds of resources given back, faded to `now`."""
+
+    def waiting_jobs(self) -> Iterator[tuple[WaitingClass, Job]]:
+        return ((waiting, job) for waiting in self.waiting for job in waiting.jobs)

@@ -15,15 +15,13 @@ MAX_DECLARED_DEVICES = 4096
 
 
 class ClusterSpec(Document):
-    not_yet = {
-        "node_timeout": "Requeuing the gangs of a silent node",
-        "grows": "Autoscaling",
-        "run_as": "Running tasks as their owner",
-    }
+    not_yet = {"run_as": "Running tasks as their owner"}
 
     name: Name
     submitter: Line
     start_timeout: Timeout = 600
+    node_timeout: Timeout = 300
+    grows: bool = False
     per_gpu: ResourceMap = {}
 
     @field_validator("per_gpu")
@@ -51,6 +49,8 @@ class NodeSpec(Document):
     def _devices_make_sense(self) -> Self:
         if self.gpu_model and not self.resources.get(GPU):
             raise ValueError("This node has a gpu_model but no GPUs. Add gpu to its resources.")
+        if any(is_device(kind) and amount % WHOLE for kind, amount in self.resources.items()):
+            raise ValueError("A node has whole devices. Jobs can still ask for part of one.")
         if any(count > MAX_DECLARED_DEVICES for _, count in self.device_counts()):
             raise ValueError(f"Declare at most {MAX_DECLARED_DEVICES:,} devices of a kind on one node.")
         return self

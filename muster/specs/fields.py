@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator, WithJsonSchema
@@ -9,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, Pl
 from muster.specs.document import InvalidParts, printable
 from muster.specs.durations import parse_duration
 from muster.specs.errors import Problem, quoted
+from muster.specs.gpu_models import check_model, model_of
 from muster.specs.quantities import as_numbers, parse_amount, parse_resource_name
 
 MAX_RESOURCE_KINDS = 32
@@ -54,22 +56,30 @@ def at_most_characters(most: int) -> AfterValidator:
     return matching(f"(?s).{{0,{most}}}", f"Use at most {most} characters.")
 
 
-def _resources(value: object) -> dict[str, int]:
+def _quota(value: object) -> dict[str, int]:
     if not isinstance(value, dict):
         raise ValueError("Write resources as keys and values, such as {cpu: 4, memory: 16Gi, gpu: 1}.")
     if len(value) > MAX_RESOURCE_KINDS:
         raise ValueError(f"Name at most {MAX_RESOURCE_KINDS} resources.")
-    resources, problems = {}, []
+    resources: dict[str, int] = {}
+    problems = []
     for typed, amount in value.items():
         try:
             name = parse_resource_name(str(typed))
-            if name in resources:
+            if name.lower() in map(str.lower, resources):
                 raise ValueError(f"'{name}' is given twice. Keep one.")
             resources[name] = parse_amount(name, amount)
         except ValueError as error:
             problems.append(Problem(printable(str(typed)[:100]), str(error)))
     if problems:
         raise InvalidParts(*problems)
+    return resources
+
+
+def _resources(value: object) -> dict[str, int]:
+    for name in (resources := _quota(value)):
+        if model := model_of(name):
+            raise InvalidParts(Problem(name, f"Write gpu here, and gpu_model: {model} beside the resources."))
     return resources
 
 
@@ -82,8 +92,15 @@ def _duration(check: Callable[[float], bool], rule: str) -> PlainValidator:
     return PlainValidator(validate)
 
 
+def _weight(value: object) -> float:
+    with suppress(ValueError):
+        if 1e-9 <= (weight := float(str(value))) <= 1e9:
+            return int(weight) if weight.is_integer() else weight
+    raise ValueError("This must be a number above 0, from 1e-9 to 1e9, such as 2 or 0.5.")
+
+
 def one_or_many(value: object) -> object:
-    return [value] if isinstance(value, str) else value
+    return [value] if isinstance(value, str | int) else value
 
 
 _NUMBER_OR_TEXT: dict[str, Any] = {"type": ["number", "string"]}
@@ -101,6 +118,12 @@ Name = Annotated[
 Count = Annotated[int, Field(ge=0, le=10**9), BeforeValidator(_not_a_switch)]
 PositiveCount = Annotated[int, Field(ge=1, le=10**9), BeforeValidator(_not_a_switch)]
 Integer = Annotated[int, Field(ge=-(10**9), le=10**9), BeforeValidator(_not_a_switch)]
+Weight = Annotated[float, PlainValidator(_weight), WithJsonSchema({"type": "number", "exclusiveMinimum": 0})]
+GpuModels = Annotated[
+    list[Annotated[Text, AfterValidator(check_model)]],
+    Field(min_length=1, max_length=32),
+    BeforeValidator(one_or_many),
+]
 Duration = Annotated[float, _duration(lambda s: s >= 0, "This must not be negative."), _DURATION_SCHEMA]
 Timeout = Annotated[float, _duration(lambda s: s > 0, "This must be longer than 0s."), _DURATION_SCHEMA]
 TimeLimit = Annotated[
@@ -108,12 +131,11 @@ TimeLimit = Annotated[
     PlainValidator(lambda value: max(parse_duration(value), 0) or None),
     WithJsonSchema({"type": ["number", "string", "null"], "examples": ["2h"]}),
 ]
+_AMOUNTS_SCHEMA = WithJsonSchema(
+    {"type": "object", "additionalProperties": _NUMBER_OR_TEXT, "examples": [{"cpu": 1, "memory": "1Gi"}]}
+)
 ResourceMap = Annotated[
-    dict[str, int],
-    PlainValidator(_resources),
-    PlainSerializer(as_numbers),
-    WithJsonSchema(
-        {"type": "object", "additionalProperties": _NUMBER_OR_TEXT, "examples": [{"cpu": 1, "memory": "1Gi"}]}
-    ),
+    dict[str, int], PlainValidator(_resources), PlainSerializer(as_numbers), _AMOUNTS_SCHEMA
 ]
+Quota = Annotated[dict[str, int], PlainValidator(_quota), PlainSerializer(as_numbers), _AMOUNTS_SCHEMA]
 Environment = dict[Annotated[Text, matching(r"[^=\s]+", "A variable's name has no '=' or spaces.")], Text]

@@ -11,6 +11,7 @@ from muster.specs.fields import (
     Count,
     Duration,
     Environment,
+    GpuModels,
     Integer,
     Line,
     Name,
@@ -20,9 +21,12 @@ from muster.specs.fields import (
     TimeLimit,
     at_most_characters,
 )
-from muster.specs.quantities import CPU, GIB, GPU, MEMORY, WHOLE, Resources
+from muster.specs.quantities import CPU, GIB, GPU, MEMORY, WHOLE, Resources, as_number, is_device
 
 DEFAULT_SIZE = {CPU: WHOLE, MEMORY: GIB}
+DEFAULT_GRACE = 30
+
+Preemption = Literal["never", "borrowed", "anytime"]
 
 _SCRIPT = TypeAdapter(Text)
 _ARGUMENTS = TypeAdapter(list[Text])
@@ -44,10 +48,11 @@ Command = Annotated[
 
 
 class RoleSpec(Document):
-    not_yet = {"gpu_model": "Choosing a GPU model", "pod_template": "Running on Kubernetes"}
+    not_yet = {"pod_template": "Running on Kubernetes"}
 
     replicas: PositiveCount = 1
     resources: ResourceMap = {}
+    gpu_model: GpuModels | None = None
     image: Line | None = None
     command: Command | None = None
     env: Environment = {}
@@ -60,10 +65,20 @@ class RoleSpec(Document):
             return f"Unknown key. Put it under the role's resources, as resources: {{{resource}: ...}}."
         return super().explain_unknown_key(key)
 
+    @model_validator(mode="after")
+    def _devices_make_sense(self) -> Self:
+        for kind, amount in self.resources.items():
+            if is_device(kind) and amount > WHOLE and amount % WHOLE:
+                message = f"A task takes whole devices, or part of one, so not {as_number(kind, amount)}."
+                raise InvalidParts(Problem(f"resources.{kind}", message))
+        if self.gpu_model and not self.resources.get(GPU):
+            raise InvalidParts(Problem("gpu_model", "This role asks for no GPU. Add gpu to its resources."))
+        return self
+
     def task_size(self, per_gpu: Resources) -> dict[str, int]:
         """What one task counts as, for quota, placement and display alike."""
-        gpus = self.resources.get(GPU, 0) // WHOLE
-        beside_gpus = {resource: amount * gpus for resource, amount in per_gpu.items() if gpus}
+        gpus = self.resources.get(GPU, 0)
+        beside_gpus = {resource: amount * gpus // WHOLE for resource, amount in per_gpu.items() if gpus}
         size = DEFAULT_SIZE | beside_gpus | self.resources
         return {resource: amount for resource, amount in size.items() if amount}
 
@@ -75,15 +90,13 @@ class InPlace(Document):
     env: Environment
 
 
+class GangSpec(Document):
+    timeout: TimeLimit = None
+    on_timeout: Literal["requeue", "fail"] = "requeue"
+
+
 class JobSpec(Document):
-    not_yet = {
-        "preemption": "Preemption",
-        "gang": "Reserving room for a gang",
-        "within": "Keeping a gang within a node label",
-        "sweep": "Running a sweep",
-        "after": "Waiting for other jobs",
-        "secrets": "Storing secrets",
-    }
+    not_yet = {"sweep": "Running a sweep", "after": "Waiting for other jobs", "secrets": "Storing secrets"}
 
     name: Annotated[Line, at_most_characters(200)]
     queue: Line | None = None
@@ -96,13 +109,16 @@ class JobSpec(Document):
     priority: Integer = 0
     time_limit: TimeLimit = None
     retries: Count = 0
-    grace: Duration = 30
+    grace: Duration = DEFAULT_GRACE
+    preemption: Preemption = "borrowed"
+    gang: GangSpec = GangSpec()
+    within: Line | None = None
     roles: Annotated[dict[Name, RoleSpec], Field(min_length=1)]
     in_place: InPlace | None = Field(None, repr=False)
 
     @classmethod
     def explain_unknown_key(cls, key: str) -> str:
-        if key in ("resources", "replicas", "gpu", "gpus", "restart"):
+        if key in ("resources", "replicas", "gpu", "gpus", "gpu_model", "restart"):
             return "Unknown key. It belongs to a role: roles: {worker: {replicas: 2, resources: {gpu: 1}}}."
         return super().explain_unknown_key(key)
 
@@ -132,6 +148,16 @@ class JobSpec(Document):
         command = self.roles[role].command or self.command
         assert command is not None
         return ["/bin/sh", "-c", command] if isinstance(command, str) else command
+
+
+class JobChanges(Document):
+    """What an admin may change after a job was submitted."""
+
+    never_blank = {"time_limit": "Write a duration, or 0 for no limit."}
+
+    priority: Integer | None = None
+    queue: Line | None = None
+    time_limit: TimeLimit = None
 
 
 def task_name(role: str, index: int) -> str:

@@ -8,6 +8,7 @@ from fractions import Fraction
 from math import ceil
 
 from muster.specs.errors import quoted
+from muster.specs.gpu_models import MODEL_PREFIX, check_model, model_of, model_resource
 
 Resources = Mapping[str, int]
 
@@ -54,14 +55,16 @@ def parse_resource_name(typed: str) -> str:
     name = typed.lower()
     if name in _OTHER_SPELLINGS:
         return name
+    if name.startswith(MODEL_PREFIX):
+        return model_resource(check_model(typed[len(MODEL_PREFIX) :]))
     # In a name of three letters, two swapped are too much of a change for difflib.
     meant = [
         known for known, others in _OTHER_SPELLINGS.items() if name in others or sorted(name) == sorted(known)
     ]
     if meant := meant or get_close_matches(name[:50], _OTHER_SPELLINGS, n=1, cutoff=0.8):
         raise ValueError(f"{quoted(typed)} is not a resource. Did you mean '{meant[0]}'?")
-    if name.startswith("gpu/") or name == "gpu_model":
-        raise ValueError("Choosing or limiting a GPU model is not supported yet. Use 'gpu' alone.")
+    if name == "gpu_model":
+        raise ValueError("This is not a resource. Write gpu_model beside resources, or gpu/MODEL in a quota.")
     if not re.fullmatch(r"[a-z][a-z0-9_-]{0,39}", name):
         raise ValueError(f"{quoted(typed)} is not a resource. Use cpu, memory, gpu or a name such as fpga.")
     return name
@@ -77,10 +80,9 @@ def parse_amount(resource: str, value: object) -> int:
     amount = number if unit == "m" else number * WHOLE
     if amount > LARGEST_COUNT * WHOLE:
         raise ValueError(f"{quoted(value)} is too large. The most is {LARGEST_COUNT:,}.")
-    if is_device(resource) and amount % WHOLE:
-        raise ValueError(f"Sharing a device is not supported yet. Write a whole number, not {quoted(value)}.")
     if amount.denominator != 1:
-        raise ValueError(f"{quoted(value)} is finer than 1m, a thousandth of a core. Round it.")
+        one = "device" if is_device(resource) else "core"
+        raise ValueError(f"{quoted(value)} is finer than 1m, a thousandth of a {one}. Round it.")
     return int(amount)
 
 
@@ -143,6 +145,8 @@ def format_amount(resource: str, amount: int) -> str:
     if resource == MEMORY:
         return f"{format_bytes(amount)} of memory"
     noun = resource.upper() if len(resource) <= 4 else f"{resource} device"
+    if (model := model_of(resource)) is not None:
+        noun = f"{model} GPU".strip()
     return f"{as_number(resource, amount):,} {noun}{'' if amount == WHOLE else 's'}"
 
 

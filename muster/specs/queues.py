@@ -1,17 +1,15 @@
 """The queues document: a tree of queues below `root`."""
 
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
 
 from muster.specs.document import Document, InvalidParts
 from muster.specs.errors import Problem, join_field
-from muster.specs.fields import Count, Line, ResourceMap, Text, matching, one_or_many
-from muster.specs.quantities import format_amount, format_figure
-
-ROOT = "root"
-DEFAULT_QUEUE = "root.default"
+from muster.specs.fields import Count, Duration, Line, Quota, Text, TimeLimit, Weight, matching, one_or_many
+from muster.specs.queue_paths import ROOT
+from muster.specs.queue_rules import conflicts
 
 QueueName = Annotated[
     Text,
@@ -22,20 +20,18 @@ Principals = Annotated[list[Principal], BeforeValidator(one_or_many)]
 
 
 class QueueSettings(Document):
-    not_yet = {
-        "guaranteed": "A guaranteed share",
-        "weight": "Weighted fair share",
-        "order": "Choosing the order of a queue",
-        "min_runtime": "Preemption",
-        "preempt_lower_priority": "Preemption",
-        "default_time_limit": "A queue's time limit",
-        "max_time_limit": "A queue's time limit",
-        "idle_timeout": "Stopping idle jobs",
-    }
+    not_yet = {"idle_timeout": "Stopping idle jobs"}
 
-    max: ResourceMap = {}
-    user_max: ResourceMap = {}
+    guaranteed: Quota = {}
+    max: Quota = {}
+    user_max: Quota = {}
     max_jobs: Count | None = None
+    weight: Weight = 1
+    order: Literal["fair", "fifo"] | None = None
+    min_runtime: Duration | None = None
+    preempt_lower_priority: bool | None = None
+    default_time_limit: TimeLimit = None
+    max_time_limit: TimeLimit = None
     submitters: Principals | None = None
     admins: Principals = []
     cluster: Line | None = None
@@ -64,16 +60,16 @@ class QueuesDocument(Document):
 
     @model_validator(mode="after")
     def _tree_is_consistent(self) -> Self:
-        problems = []
-        seen: dict[str, QueueSpec] = {}
+        problems, seen = [], set()
+        fields, tree = {}, {}
         for path, field, queue in self.walk():
             if path.lower() in seen:
                 problems.append(Problem(f"{field}.name", f"There are two queues named {path}. Rename one."))
             if path.lower() == f"{ROOT}.{ROOT}":
                 problems.append(Problem(f"{field}.name", "'root' is implied. List its children at the top."))
-            seen[path.lower()] = queue
-            for above in ancestors(path):
-                problems += _above_ancestor(field, queue, above, seen[above.lower()])
+            seen.add(path.lower())
+            fields[path], tree[path] = field, queue
+        problems += [Problem(f"{fields[path]}.{key}", message) for path, key, message in conflicts(tree)]
         if problems:
             raise InvalidParts(*problems)
         return self
@@ -86,27 +82,3 @@ def _walk(
         path, field = f"{parent}.{queue.name}", join_field(parent_field, "queues", position)
         yield path, field, queue
         yield from _walk(queue.queues, path, field)
-
-
-def _above_ancestor(field: str, queue: QueueSpec, path: str, ancestor: QueueSpec) -> Iterator[Problem]:
-    for resource, amount in queue.max.items():
-        if amount > (limit := ancestor.max.get(resource, amount)):
-            yield Problem(
-                f"{field}.max.{resource}",
-                f"{queue.name} has a max of {format_amount(resource, amount)}, but {path} above it has only "
-                f"{format_figure(resource, limit)}. Lower the one or raise the other.",
-            )
-
-
-def full_path(typed: str) -> str:
-    return typed if typed == ROOT or typed.startswith(f"{ROOT}.") else f"{ROOT}.{typed}"
-
-
-def ancestors(path: str) -> list[str]:
-    """The queues above this one, nearest first, without root."""
-    names = path.split(".")
-    return [".".join(names[:length]) for length in range(len(names) - 1, 1, -1)]
-
-
-def lineage(path: str) -> list[str]:
-    return [path, *ancestors(path)]

@@ -40,13 +40,31 @@ class Blocker(Reply):
     queue: str | None = None
     resource: str | None = None
     short: int | float | None = None
+    jobs: list[int] = []
+
+
+class Reservation(Reply):
+    since: datetime
+    members: int
+    held: int
+    nodes: list[str]
+    queue: str | None
 
 
 class Waiting(Reply):
     summary: str
     blockers: list[Blocker]
     estimated_start: datetime | None = None
+    estimate_basis: str | None = None
     suggestion: str | None = None
+    reservation: Reservation | None = None
+
+
+class Preview(Reply):
+    verdict: str
+    waiting: Waiting | None
+    preempts: list[int]
+    notes: list[str]
 
 
 class Task(Reply):
@@ -78,6 +96,8 @@ class JobSummary(Reply):
     reason: str
     notes: list[str]
     priority: int
+    time_limit: int | float | None = None
+    held_by: str | None = None
     task_count: int
     resources: Amounts
     waiting: Waiting | None
@@ -101,6 +121,7 @@ class Event(Reply):
     id: int
     at: datetime
     kind: str
+    cause: str | None = None
     actor: str | None
     from_state: str | None
     to_state: str
@@ -122,6 +143,13 @@ class Queue(Reply):
     max: Amounts
     user_max: Amounts
     max_jobs: int | None
+    guaranteed: Amounts = {}
+    weight: int | float = 1
+    order: str = "fair"
+    min_runtime: int | float = 0
+    preempt_lower_priority: bool = False
+    default_time_limit: int | float | None = None
+    max_time_limit: int | float | None = None
     submitters: list[str] | None
     admins: list[str]
     cluster: str | None
@@ -130,14 +158,24 @@ class Queue(Reply):
     waiting_jobs: int
 
 
-class QueueChange(Reply):
-    revision: int
-    at: datetime
-    actor: str | None
+class QueueDifference(Reply):
     path: str
     action: str
     before: dict[str, Any] | None
     after: dict[str, Any] | None
+
+
+class QueueChange(QueueDifference):
+    revision: int
+    at: datetime
+    actor: str | None
+
+
+class QueuesPreview(Reply):
+    changes: list[QueueDifference]
+    starts: list[int]
+    preempts: list[int]
+    never_fit: list[int]
 
 
 class Device(Reply):
@@ -147,6 +185,8 @@ class Device(Reply):
     declared: bool
     state: str
     job: int | None
+    jobs: list[int] = []
+    used: int | float = 0
     user: str | None
 
 
@@ -154,6 +194,7 @@ class Node(Reply):
     name: str
     cluster: str
     state: str
+    drained: bool = False
     note: str
     labels: dict[str, str]
     capacity: Amounts

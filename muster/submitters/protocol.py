@@ -91,6 +91,8 @@ Observation = Mapping[str, TaskReport]
 class Submitter(ABC):
     settings_model: ClassVar[type[ClusterSpec]] = ClusterSpec
     simulated: ClassVar[bool] = False
+    shares_devices: ClassVar[bool] = False
+    """Whether several tasks can be given one device, so that a job may ask for part of one."""
 
     def __init__(self, settings: ClusterSpec, context: Context) -> None:
         self.settings = settings

@@ -85,6 +85,7 @@ def _act_out(argv: Sequence[str], now: float) -> tuple[float, int, str]:
 class SimulatedSubmitter(Submitter):
     settings_model = DeclaredClusterSpec
     simulated = True
+    shares_devices = True
 
     def __init__(self, settings: DeclaredClusterSpec, context: Context) -> None:
         super().__init__(settings, context)

@@ -19,6 +19,12 @@ ROUTES = [
     ("GET", "jobs/<int:job_id>/events/", None, SIGNED_IN),
     ("GET", "jobs/<int:job_id>/logs/", None, MANAGERS),
     ("POST", "jobs/<int:job_id>/cancel/", None, MANAGERS),
+    ("POST", "jobs/preview/", job(queue="team.a"), TEAM),
+    ("POST", "jobs/<int:job_id>/hold/", None, MANAGERS),
+    ("POST", "jobs/<int:job_id>/release/", None, MANAGERS),
+    ("PATCH", "jobs/<int:job_id>/", {"priority": 3}, ADMINS),
+    ("POST", "nodes/<str:name>/drain/", None, SITE_ADMIN),
+    ("POST", "nodes/<str:name>/resume/", None, SITE_ADMIN),
     ("GET", "queues/", None, SIGNED_IN),
     ("GET", "queues/<str:path>/", None, SIGNED_IN),
     ("PATCH", "queues/<str:path>/", {"max_jobs": 1}, ADMINS),
@@ -65,6 +71,9 @@ def test_every_route_is_in_the_table():
 )
 def test_who_may_call_what(pool, people, method, route, body, allowed):
     route = route.replace("<int:job_id>", str(people["owner"].submit(job())))
+    route = route.replace("<str:name>", "n-0")
+    for node in ("n-0", "n-1"):
+        pool.admin.ok("POST", f"nodes/{node}/drain/")
     route = route.replace("<str:path>", "team.a").replace("<str:username>", "owner")
     pool.schedule()
     for name in CALLERS:

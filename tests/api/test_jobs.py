@@ -38,7 +38,7 @@ def test_a_yaml_job_is_accepted_whatever_it_is_labelled(pool, content_type):
         (b"queues: []", 400, "This is a queues document"),
         (job(retires=1), 400, "retires: Unknown key. Did you mean 'retries'?"),
         (job(memory="512m"), 400, "roles.worker.resources.memory: '512m' means thousandths of a byte"),
-        (job(preemption="never"), 400, "preemption: Preemption is not supported yet"),
+        (job(after=[1]), 400, "after: Waiting for other jobs is not supported yet"),
         (job(framework="spark"), 400, "framework: spark is not supported yet"),
         (job(name="a\0b"), 400, "name: This contains a NUL"),
         (job(replicas=10_001), 413, "the most is 10,000. An admin can raise the limit"),
@@ -172,9 +172,10 @@ def test_a_bad_request_gets_the_usual_error(pool, route, status, said):
     assert said in pool.admin.refused(status, "GET", route)
 
 
-def test_a_dry_run_is_refused_and_never_carried_out(pool):
-    assert "not supported yet" in pool.admin.refused(400, "POST", "jobs/?dry_run=true", job())
-    assert "not supported yet" in pool.admin.refused(400, "PUT", "queue-tree/?dry_run=true", {"queues": []})
+def test_a_misspelt_dry_run_is_refused_and_never_carried_out(pool):
+    assert "jobs/preview/" in pool.admin.refused(400, "POST", "jobs/?dry_run=true", job())
+    for query in ("dry_run", "dry_run=perhaps", "dryrun=true", "dry_run=true&dry_run=false"):
+        assert pool.admin.refused(400, "PUT", f"queue-tree/?{query}", {"queues": []}).startswith("dry")
     assert (Job.objects.count(), pool.admin.get("queues/")["count"]) == (0, 1)
 
 

@@ -112,7 +112,7 @@ def test_a_queues_admin_cannot_add_or_remove_at_the_top(lead, tree):
     ("edit", "said"),
     [
         ({"max": {"gpu": 7}}, "max.gpu: vision has a max of 7 GPUs, but root.research above it has only 6"),
-        ({"guaranteed": {"gpu": 1}}, "guaranteed: A guaranteed share is not supported yet"),
+        ({"guaranteed": {"gpu": 5}}, "guaranteed.gpu: root.research.vision is guaranteed 5 GPUs, but"),
         ({"cluster": "lob"}, "cluster: There is no cluster 'lob'. Did you mean 'lab'?"),
         ({"mx": {}}, "Did you mean 'max'?"),
         ([], "keys and values"),

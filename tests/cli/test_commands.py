@@ -130,7 +130,7 @@ def test_run_says_why_it_waits_and_outlasts_a_restart_of_the_server(server, tmp_
     ("arguments", "env", "said"),
     [
         (["run", "--workers", 2, "true"], {}, "--framework: Say how the 2 workers relate"),
-        (["run", "--gpu", "0.5", "true"], {}, "--gpu: Sharing a device is not supported yet"),
+        (["run", "--gpu", "1.5", "true"], {}, "--gpu: A task takes whole devices"),
         (["run", "--time", "soon", "true"], {}, "--time: 'soon' is not a duration"),
         (["apply", "-f", EXAMPLES / "clusters.yaml"], {}, "muster up --clusters FILE"),
         (["jobs"], {"MUSTER_TOKEN": "wrong"}, "Invalid token"),

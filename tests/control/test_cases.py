@@ -39,7 +39,7 @@ def test_a_child_that_ignores_sigterm_keeps_the_gpu_until_it_is_gone(local_pool)
     pool.admin.cancel(first)
     pool.until(lambda: {task["state"] for task in pool.admin.job(first)["tasks"]} == {"stopped"})
     pool.step()
-    assert (pool.admin.job(first)["state"], pool.admin.job(second)["state"]) == ("stopping", "queued")
+    assert (pool.admin.job(first)["state"], pool.admin.job(second)["state"]) == ("stopping", "reserving")
 
     for child in children:
         child.kill()

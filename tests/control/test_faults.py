@@ -192,12 +192,12 @@ def test_a_pass_that_froze_past_its_lease_commits_nothing(pool, during_plan):
     assert pool.admin.job(job_id)["state"] == "queued"
 
 
-def test_a_pass_lists_only_the_jobs_that_could_start(pool, during_plan):
+def test_a_pass_lists_only_the_jobs_that_could_start_or_reserve(pool, during_plan):
     pool.admin.ok("POST", "jobs/", [job(gpu=4)] * 50)
     passes = during_plan(lambda: None)
     pool.schedule()
     [waiting] = passes[0].waiting
-    assert (waiting.count, len(waiting.jobs)) == (50, 2)
+    assert (waiting.count, len(waiting.jobs)) == (50, 5)
 
 
 def test_the_sweep_finds_what_no_message_announced(pool, monkeypatch):

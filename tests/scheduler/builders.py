@@ -1,20 +1,24 @@
-"""Snapshots written with the amounts that users type."""
+"""Snapshots written with the amounts that users type, and a pool that tests move through time."""
 
-from collections import defaultdict
+from dataclasses import dataclass, replace
 
-from muster.scheduler import plan
+from muster.scheduler import explain, plan
+from muster.scheduler.forecast import carried_out, later
+from muster.scheduler.rooms import Share
 from muster.scheduler.snapshot import (
     Cluster,
     Device,
-    Holding,
+    Job,
     Node,
     Request,
     Role,
+    Running,
     Snapshot,
     WaitingClass,
-    WaitingJob,
 )
-from muster.specs.quantities import parse_amount
+from muster.specs.durations import parse_duration
+from muster.specs.quantities import WHOLE, parse_amount
+from muster.specs.queue_paths import lineage
 from muster.specs.queues import QueueSettings
 
 
@@ -22,40 +26,185 @@ def amounts(**typed):
     return {resource: parse_amount(resource, amount) for resource, amount in typed.items()}
 
 
-def node(name="n", *, gpu=0, fpga=0, cpu=64, memory="512Gi", busy=(), external=None, used=None, up=True):
-    """`busy` lists the GPUs that Muster has given out, and `external` says who has others."""
-    gpus = [Device("gpu", str(n), n in busy, (external or {}).get(n, "")) for n in range(gpu)]
+@dataclass(frozen=True)
+class PartlyUsed(Node):
+    taken: Share = None
+
+
+def node(
+    name="n",
+    *,
+    gpu=0,
+    fpga=0,
+    cpu=64,
+    memory="512Gi",
+    model="",
+    busy=(),
+    external=None,
+    used=None,
+    up=True,
+    **labels,
+):
+    """`busy` GPUs and `used` amounts never come free. `external` says who has others."""
+    models = model if isinstance(model, list) else [model] * gpu
+    gpus = [Device("gpu", str(n), one, (external or {}).get(n, "")) for n, one in enumerate(models)]
     fpgas = [Device("fpga", f"0000:{n:02}") for n in range(fpga)]
-    return Node(name, amounts(cpu=cpu, memory=memory), amounts(**used or {}), gpus + fpgas, up)
+    used = amounts(**used or {})
+    taken = Share(name, used.get("cpu", 0), used.get("memory", 0), tuple((n, WHOLE) for n in busy if n < gpu))
+    return PartlyUsed(name, amounts(cpu=cpu, memory=memory), gpus + fpgas, labels, up, taken)
 
 
 def nodes_with_free(*free, gpu=4):
     return [node(f"n{number}", gpu=gpu, busy=range(count, gpu)) for number, count in enumerate(free)]
 
 
-def role(name="worker", replicas=1, **size):
-    return Role(name, replicas, amounts(**size))
+def role(name="worker", replicas=1, models=(), **size):
+    return Role(name, replicas, amounts(**size), tuple(models))
 
 
-def job(*roles, queue="a", owner="ada", cluster="lab", priority=0, **one_role):
-    return Request(f"root.{queue}", owner, cluster, roles or (role(**one_role),), priority)
+@dataclass(frozen=True)
+class Asking(Request):
+    job: Job = None
+
+
+def job(
+    *roles,
+    queue="a",
+    owner="ada",
+    cluster="lab",
+    priority=0,
+    preemption="borrowed",
+    within="",
+    limit=None,
+    grace=30,
+    timeout=None,
+    avoid=frozenset(),
+    **one_role,
+):
+    own = Job(
+        0, limit and parse_duration(limit), grace, avoid, gang_timeout=timeout and parse_duration(timeout)
+    )
+    return Asking(
+        f"root.{queue}", owner, cluster, roles or (role(**one_role),), priority, preemption, within, own
+    )
 
 
 def held(queue="a", owner="ada", jobs=1, **resources):
-    return Holding(f"root.{queue}", owner, jobs, amounts(**resources))
+    """Quota that is in use on another cluster."""
+    request = job(queue=queue, owner=owner, cluster="elsewhere", preemption="never", cpu=1)
+    return [Running(Job(0), request, [], {} if n else amounts(**resources), 0, 0) for n in range(jobs)]
 
 
-def snapshot(nodes, *jobs, queues=None, holdings=(), outage=""):
-    """Jobs are numbered from 1. Equal ones form a class, which takes the number of its first."""
-    settings = defaultdict(QueueSettings)
-    settings |= {f"root.{path}": QueueSettings.parse(data) for path, data in (queues or {}).items()}
-    classes = []
-    for position, request in enumerate(jobs):
-        if request not in jobs[:position]:
-            members = [WaitingJob(number) for number, other in enumerate(jobs, 1) if other == request]
-            classes.append(WaitingClass(position + 1, request, len(members), members))
-    return Snapshot(settings, {"lab": Cluster(nodes, outage)}, holdings, classes)
+def settings_for(queues, requests=()):
+    named = {f"root.{path}": QueueSettings.parse(data) for path, data in (queues or {}).items()}
+    paths = [above for path in [*named, *(one.queue for one in requests)] for above in lineage(path)]
+    return dict.fromkeys(["root.a", *paths], QueueSettings()) | named
+
+
+def with_job(state, number, asking):
+    """A class takes the number of its first job."""
+    request, classes = replace(asking, job=None), list(state.waiting)
+    at = next((at for at, one in enumerate(classes) if one.request == request), len(classes))
+    before = classes[at] if at < len(classes) else WaitingClass(number, request, 0, [])
+    classes[at : at + 1] = [
+        replace(before, count=before.count + 1, jobs=[*before.jobs, asking.job._replace(id=number)])
+    ]
+    return replace(state, queues=settings_for({}, [asking]) | state.queues, waiting=classes)
+
+
+def snapshot(nodes, *jobs, queues=None, holdings=(), outage="", grows=False):
+    """Jobs are numbered from 1."""
+    running = [one for group in holdings for one in group]
+    running = [one._replace(job=Job(-number)) for number, one in enumerate(running, 1)]
+    cluster = Cluster(nodes, outage, grows, [one.taken._replace(node=one.name) for one in nodes])
+    state = Snapshot(0, settings_for(queues, [one.request for one in running]), {"lab": cluster}, running)
+    for number, asking in enumerate(jobs, 1):
+        state = with_job(state, number, asking)
+    return state
 
 
 def started(*args, **kwargs):
     return [start.job for start in plan(snapshot(*args, **kwargs)).starts]
+
+
+class Timeline:
+    """Every change is followed by a pass. Jobs end at their time limit, and victims when told to."""
+
+    def __init__(self, *nodes, **queues):
+        self.state = snapshot(nodes, queues={path.replace("_", "."): data for path, data in queues.items()})
+        self.count, self.evicted, self.started_at, self.releases = 0, [], {}, []
+
+    def step(self):
+        self.plan = plan(self.state)
+        self.state = carried_out(self.state, self.plan)
+        self.evicted += [eviction.victim for eviction in self.plan.evictions]
+        self.started_at |= {start.job: self.state.now for start in self.plan.starts}
+        self.releases += [(number, one.cause, one.by) for number, one in self.plan.releases.items()]
+        return self.plan
+
+    def submit(self, *jobs):
+        numbers = list(range(self.count + 1, self.count + len(jobs) + 1))
+        for self.count, asking in zip(numbers, jobs, strict=True):
+            self.state = with_job(self.state, self.count, asking)
+        self.step()
+        return numbers if len(jobs) > 1 else self.count
+
+    def run(self, *jobs):
+        numbers = self.submit(*jobs)
+        assert set(numbers if len(jobs) > 1 else [numbers]) <= self.running
+        return numbers
+
+    def end(self, *numbers):
+        self.state = later(self.state, self.state.now, set(numbers))
+        self.step()
+
+    def stop_victims(self):
+        self.end(*self.stopping)
+
+    def settle(self):
+        for _ in range(50):
+            self.stop_victims()
+            if not self.stopping and not self.plan.starts:
+                return
+        raise AssertionError(f"Evictions go on: {self.evicted}")
+
+    def wait(self, duration):
+        until = self.state.now + parse_duration(duration)
+        while self.state.now < until:
+            ends = {one.job.id: one.started_at + (one.job.time_limit or 1e18) for one in self.state.running}
+            now = min([until, *ends.values()])
+            self.state = later(self.state, now, {number for number, end in ends.items() if end <= now})
+            self.step()
+
+    def set_queue(self, path, **settings):
+        self.state = replace(
+            self.state, queues=self.state.queues | {f"root.{path}": QueueSettings.parse(settings)}
+        )
+        self.step()
+
+    def drain(self, name, drained=True):
+        cluster = self.state.clusters["lab"]
+        nodes = [replace(one, in_service=not drained) if one.name == name else one for one in cluster.nodes]
+        self.state = replace(self.state, clusters={"lab": replace(cluster, nodes=nodes)})
+        self.step()
+
+    @property
+    def running(self):
+        return {one.job.id for one in self.state.running if one.stop_at is None}
+
+    @property
+    def stopping(self):
+        return {one.job.id for one in self.state.running if one.stop_at is not None}
+
+    @property
+    def reserving(self):
+        return dict(self.plan.reservations)
+
+    def nodes_of(self, number):
+        return [share.node for one in self.state.running if one.job.id == number for share in one.shares]
+
+    def why(self, number):
+        return explain(self.state, number)
+
+    def kinds(self, number):
+        return [blocker.kind for blocker in self.why(number).blockers]

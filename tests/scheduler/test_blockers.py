@@ -2,13 +2,12 @@ from dataclasses import replace
 
 import pytest
 
-from muster.scheduler import never_fits, plan
+from muster.scheduler import EmptyPool, plan
 from tests.scheduler.builders import held, job, node, nodes_with_free, role, snapshot
 
 
 def blockers(state):
-    [found] = plan(state).waits.values()
-    return found
+    return plan(state).blockers_of(state.waiting[-1].jobs[-1].id)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +77,7 @@ def blockers(state):
         pytest.param(
             snapshot([node(up=False)], job(cpu=1)),
             ("cluster_down", None, None, None),
-            "The cluster lab cannot start jobs: it has no node that is up.",
+            "The cluster lab cannot start jobs: it has no node that is up and not drained.",
             id="every node down",
         ),
         pytest.param(
@@ -110,7 +109,7 @@ def test_every_reason_is_given():
 def test_a_job_that_fits_but_was_not_listed_still_has_a_reason():
     state = snapshot([node(gpu=4)], job(gpu=1))
     state = replace(state, waiting=[replace(state.waiting[0], count=2)])
-    assert [blocker.kind for blocker in blockers(state)] == ["behind"]
+    assert [blocker.kind for blocker in plan(state).waits[1]] == ["behind"]
 
 
 @pytest.mark.parametrize(
@@ -155,11 +154,38 @@ def test_a_job_that_fits_but_was_not_listed_still_has_a_reason():
             "roles: Each role fits the cluster lab alone, but no way was found to place them together "
             "(11 GPUs on 3 nodes).",
         ),
+        (
+            {},
+            job(gpu=1, models=["A10"]),
+            "roles.worker.gpu_model: No GPU of the cluster lab matches 'A10'. Choose from: A100.",
+        ),
+        (
+            {"max": {"gpu/A100": 2}},
+            job(gpu=3),
+            "queue: The job needs 3 A100 GPUs, but the queue root.a allows at most 2.",
+        ),
+        (
+            {},
+            job(gpu=1, within="rak"),
+            "within: No node of the cluster lab has the label 'rak'. Did you mean 'rack'?",
+        ),
+        (
+            {},
+            job(replicas=2, gpu=4, within="rack"),
+            "within: The job fits the cluster lab, but no one rack of it can hold all its tasks (8 GPUs).",
+        ),
+        (
+            {},
+            job(replicas=11, gpu=1, preemption="never"),
+            "preemption: With preemption: never it could not be stopped, and the 12 in the pool would be "
+            "1 GPU short of what other queues are guaranteed.",
+        ),
     ],
 )
 def test_a_gang_that_never_fits_is_told_the_numbers(limits, gang, problem):
-    state = snapshot(nodes_with_free(4, 4, 4), queues={"a": limits})
-    assert list(map(str, never_fits(state, gang))) == [problem]
+    nodes = [node(name, gpu=4, model="A100", rack=name) for name in "xyz"]
+    state = snapshot(nodes, queues={"a": limits, "a.x": {}, "b": {"guaranteed": {"gpu": 2}}})
+    assert list(map(str, EmptyPool(state).problems(gang))) == [problem]
 
 
 @pytest.mark.parametrize(
@@ -171,8 +197,9 @@ def test_a_gang_that_never_fits_is_told_the_numbers(limits, gang, problem):
         pytest.param(snapshot([node(gpu=4, up=False)]), id="down"),
         pytest.param(snapshot([node(gpu=4, external={0: "grace"})]), id="in use outside"),
         pytest.param(snapshot([node(gpu=4)], outage="no answer"), id="out of reach"),
+        pytest.param(snapshot([node(gpu=1)], grows=True), id="a cluster that grows"),
         pytest.param(snapshot([]), id="no nodes reported yet"),
     ],
 )
 def test_what_will_pass_is_no_reason_to_refuse(state):
-    assert never_fits(state, job(gpu=4)) == []
+    assert EmptyPool(state).problems(job(gpu=4)) == []

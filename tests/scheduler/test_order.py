@@ -1,6 +1,10 @@
+from collections import Counter
+from dataclasses import replace
+
 import pytest
 
-from tests.scheduler.builders import job, node, nodes_with_free, started
+from muster.scheduler import plan
+from tests.scheduler.builders import Timeline, job, node, snapshot, started
 
 
 @pytest.mark.parametrize(
@@ -11,7 +15,7 @@ from tests.scheduler.builders import job, node, nodes_with_free, started
         pytest.param([job(gpu=4, priority=-1), job(gpu=4)], [2], id="a negative priority gives way"),
         pytest.param([job(gpu=4), job(gpu=4, queue="b", priority=9)], [1], id="priority stays in its queue"),
         pytest.param([job(gpu=2), job(gpu=2, queue="b"), job(gpu=2)], [1, 2], id="queues take turns by age"),
-        pytest.param([job(gpu=3), job(gpu=2), job(gpu=1)], [1, 3], id="a job that lacks room is passed"),
+        pytest.param([job(gpu=3), job(gpu=2), job(gpu=1)], [1], id="a job that lacks room keeps its turn"),
         pytest.param([job(gpu=5, priority=9), job(gpu=4)], [2], id="a job that never fits blocks nobody"),
         pytest.param(
             [job(gpu=4), job(gpu=4, queue="b"), job(gpu=5, priority=9)],
@@ -24,6 +28,77 @@ def test_order_on_four_gpus(jobs, starts):
     assert started([node(gpu=4)], *jobs) == starts
 
 
-def test_a_job_that_lost_its_room_in_this_pass_does_not_cost_its_queue_its_turn():
-    urgent = job(gpu=3, priority=9)
-    assert started(nodes_with_free(4), job(gpu=1), urgent, job(gpu=1, queue="b"), urgent) == [2, 1]
+def gpus_by(pool, key):
+    return Counter(key(one.request) for one in pool.state.running for _ in one.shares)
+
+
+@pytest.mark.parametrize(("weight", "split"), [(1, (6, 6)), (2, (8, 4)), (0.2, (2, 10))])
+def test_room_that_comes_free_at_once_is_split_by_weight(weight, split):
+    pool = Timeline(node(gpu=12), a={"weight": weight})
+    pool.submit(*[job(gpu=1)] * 12, *[job(gpu=1, queue="b")] * 12)
+    assert gpus_by(pool, lambda request: request.queue) == dict(zip(("root.a", "root.b"), split, strict=True))
+
+
+def test_over_days_usage_follows_the_weights():
+    pool = Timeline(node(gpu=4), a={"weight": 3})
+    numbers = pool.submit(*[job(gpu=4, limit="2h")] * 60, *[job(gpu=4, limit="2h", queue="b")] * 60)
+    pool.wait("79h")
+    assert Counter(numbers.index(number) < 60 for number in pool.started_at) == {True: 30, False: 10}
+
+
+def test_parents_share_before_their_children_do():
+    pool = Timeline(node(gpu=8))
+    pool.submit(*(job(gpu=1, queue=queue) for queue in ("t.x", "t.y", "b") for _ in range(8)))
+    assert gpus_by(pool, lambda request: request.queue) == {"root.t.x": 2, "root.t.y": 2, "root.b": 4}
+
+
+def test_the_queue_furthest_under_its_guarantee_leads_whatever_its_weight_and_usage():
+    queues = {"a": {"weight": 1000}, "b": {"guaranteed": {"gpu": 2}}, "c": {"guaranteed": {"gpu": 8}}}
+    jobs = [job(gpu=1, queue=queue) for queue in "aabbcccc"]
+    state = snapshot([node(gpu=6)], *jobs, queues=queues)
+    state = replace(state, ledger={("root.c", "ada"): {"gpu": 1e12}})
+    assert [start.job for start in plan(state).starts] == [3, 5, 6, 7, 8, 4]
+
+
+def test_a_job_within_its_guarantee_goes_before_one_that_would_cross_its_own():
+    queues = {"a": {"guaranteed": {"gpu": 2}}, "b": {"guaranteed": {"gpu": 2}}}
+    assert started([node(gpu=4)], job(gpu=4), job(gpu=2, queue="b"), queues=queues) == [2]
+
+
+@pytest.mark.parametrize(("used", "first"), [({"gpu": 2e6}, 2), ({"cpu": 2e6}, 1), ({"cpu": 64e6}, 2)])
+def test_usage_is_compared_by_dominant_resource(used, first):
+    state = snapshot([node(gpu=4, cpu=64)], job(gpu=4), job(gpu=4, queue="b"))
+    ledger = {("root.a", "ada"): used, ("root.b", "ada"): {"gpu": 1e6, "cpu": 1e6}}
+    assert [start.job for start in plan(replace(state, ledger=ledger)).starts] == [first]
+
+
+@pytest.mark.parametrize(("pause", "first"), [("1h", "bob"), ("3d", "ada")])
+def test_usage_fades(pause, first):
+    pool = Timeline(node(gpu=4))
+    pool.run(job(gpu=4, limit="4h"))
+    pool.wait("4h")
+    pool.wait(pause)
+    pool.run(job(gpu=4, limit="1h", owner="bob"))
+    pool.wait("1h")
+    pool.submit(job(gpu=4), job(gpu=4, owner="bob"))
+    assert gpus_by(pool, lambda request: request.owner) == {first: 1}
+
+
+@pytest.mark.parametrize(
+    ("queues", "starts"),
+    [
+        pytest.param({}, [1, 4, 2], id="fair is the default"),
+        pytest.param({"t.a": {"order": "fifo"}}, [1, 2, 3], id="fifo"),
+        pytest.param({"t": {"order": "fifo"}}, [1, 2, 3], id="a leaf inherits its order"),
+        pytest.param(
+            {"t": {"order": "fifo"}, "t.a": {"order": "fair"}}, [1, 4, 2], id="unless it has its own"
+        ),
+    ],
+)
+def test_users_in_one_queue(queues, starts):
+    jobs = [*[job(gpu=1, queue="t.a")] * 3, job(gpu=1, queue="t.a", owner="bob")]
+    assert started([node(gpu=3)], *jobs, queues=queues) == starts
+
+
+def test_priority_comes_before_a_users_usage():
+    assert started([node(gpu=2)], *[job(gpu=1, priority=1)] * 2, job(gpu=1, owner="bob")) == [1, 2]

@@ -1,7 +1,6 @@
 import pytest
 
-from muster.scheduler import most_that_could_start
-from tests.scheduler.builders import held, job, node, snapshot, started
+from tests.scheduler.builders import held, job, node, started
 
 LARGE = [node(gpu=16, fpga=4)]
 
@@ -13,7 +12,7 @@ LARGE = [node(gpu=16, fpga=4)]
             {"a": {"max": {"gpu": 4}}}, [], [job(gpu=2)] * 3, [1, 2], id="max can be reached and not passed"
         ),
         pytest.param(
-            {"a": {"max": {"gpu": 4}}}, [held(gpu=3)], [job(gpu=2), job(gpu=1)], [2], id="running jobs count"
+            {"a": {"max": {"gpu": 4}}}, [held(gpu=3)], [job(gpu=1), job(gpu=1)], [1], id="running jobs count"
         ),
         pytest.param(
             {"a": {"max": {"gpu": 4}}}, [], [job(replicas=3, gpu=1)] * 2, [1], id="a gang counts whole"
@@ -70,16 +69,3 @@ LARGE = [node(gpu=16, fpga=4)]
 )
 def test_quota(queues, holdings, jobs, starts):
     assert started(LARGE, *jobs, queues=queues, holdings=holdings) == starts
-
-
-def test_a_snapshot_need_list_only_the_jobs_that_could_start():
-    state = snapshot(LARGE, queues={"a": {"max": {"gpu": 7}}, "b": {"max_jobs": 1}}, holdings=[held(gpu=2)])
-    expected = [
-        (job(gpu=2), 1000, 2),
-        (job(gpu=2, queue="b"), 1000, 1),
-        (job(gpu=3, queue="c"), 1000, 5),
-        (job(gpu=3, queue="c"), 4, 4),
-        (job(tpu=1), 1000, 0),
-    ]
-    requests = [(request, count) for request, count, _ in expected]
-    assert most_that_could_start(state, requests) == [most for _, _, most in expected]

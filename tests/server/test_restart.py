@@ -27,7 +27,7 @@ def test_after_sigkill_it_adopts_what_runs_and_keeps_the_order(server, tmp_path)
     assert (client.job(succeeded.id), client.job(failed.id)) == (succeeded, failed)
     exited = server.reach(exiting, "failed")
     assert (exited.exit_code, exited.reason) == (7, "worker-0 exited with code 7: OSError: late")
-    assert [client.job(one).state for one in (running, *waiting)] == ["running", "queued", "queued"]
+    assert [client.job(one).state for one in (running, *waiting)] == ["running", "reserving", "queued"]
     assert client.queues()[0].used["gpu"] == 3
     assert is_running(survivor)
 

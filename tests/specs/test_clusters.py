@@ -44,8 +44,8 @@ def test_the_default_is_this_machine_with_users_not_trusted():
     [
         ("trust_user: true", "trust_user: Unknown key. Did you mean 'trust_users'?"),
         ("trust_users: maybe", "trust_users: Write true or false."),
-        ("grows: true", "grows: Autoscaling is not supported yet."),
-        ("node_timeout: 5m", "node_timeout: Requeuing the gangs of a silent node is not supported yet."),
+        ("node_timeout: 0", "node_timeout: This must be longer than 0s."),
+        ("nodes: [{name: n, resources: {gpu: 0.5}}]", "nodes[0]: A node has whole devices."),
         ("run_as: owner", "run_as: Running tasks as their owner is not supported yet."),
         ("name: ../lab", "name: '../lab' is not allowed here."),
         ("start_timeout: 0", "start_timeout: This must be longer than 0s."),

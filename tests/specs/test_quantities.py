@@ -66,7 +66,7 @@ def test_amounts(resource, typed, amount):
         ("cpu", float("nan"), "is not an amount"),
         ("cpu", True, "is not an amount"),
         ("cpu", None, "is not an amount"),
-        ("gpu", 0.5, "Sharing a device is not supported yet."),
+        ("gpu", 0.0005, "is finer than 1m, a thousandth of a device"),
     ],
 )
 def test_slips_are_refused_with_the_likely_meaning(resource, typed, advice):
@@ -88,7 +88,7 @@ def test_resource_names_ignore_case(typed):
         ("nvidia.com/gpu", "Did you mean 'gpu'?"),
         ("vcores", "Did you mean 'cpu'?"),
         ("memroy", "Did you mean 'memory'?"),
-        ("gpu/H100", "not supported yet"),
+        ("gpu/", "Name a GPU model"),
         ("my device", "is not a resource"),
     ],
 )

@@ -1,6 +1,7 @@
 import pytest
 
-from muster.specs.queues import QueuesDocument, QueueSettings, full_path, lineage
+from muster.specs.queue_paths import full_path, lineage
+from muster.specs.queues import QueuesDocument, QueueSettings
 from tests.specs.support import load, problems
 
 TREE = """
@@ -43,7 +44,40 @@ def test_stored_data_parses_back_and_keeps_nobody_apart_from_everybody():
     [
         ("{name: a, maximum: {gpu: 1}}", "queues[0].maximum: Unknown key. Did you mean 'max'?"),
         ("{name: a, max: {gpus: 1}}", "queues[0].max.gpus: 'gpus' is not a resource. Did you mean 'gpu'?"),
-        ("{name: a, max: {gpu/H100: 8}}", "queues[0].max.gpu/H100: Choosing or limiting a GPU model is not"),
+        (
+            "{name: a, guaranteed: {gpu: 8}, max: {gpu: 4}}",
+            "queues[0].guaranteed.gpu: root.a is guaranteed 8 GPUs, but root.a has a max of 4.",
+        ),
+        (
+            "{name: a, guaranteed: {gpu/H100: 8}, max: {gpu: 4}}",
+            "queues[0].guaranteed.gpu/H100: root.a is guaranteed 8 H100 GPUs, but root.a has a max of 4.",
+        ),
+        (
+            "{name: a, guaranteed: {gpu: 4}, queues: [{name: b, guaranteed: {gpu: 3}},"
+            " {name: c, queues: [{name: d, guaranteed: {gpu: 2}}]}]}",
+            "queues[0].guaranteed.gpu: The queues in root.a are guaranteed 5 GPUs together, but it is "
+            "guaranteed only 4.",
+        ),
+        (
+            "{name: a, max: {gpu: 4}, queues: [{name: b, guaranteed: {gpu: 3}},"
+            " {name: c, guaranteed: {gpu: 2}}]}",
+            "queues[0].guaranteed.gpu: The queues in root.a are together guaranteed 5 GPUs, but",
+        ),
+        (
+            "{name: a, max: {gpu/H100: 8}, queues: [{name: b, max: {gpu/h100: 16}}]}",
+            "queues[0].queues[0].max.gpu/h100: Elsewhere this is written gpu/H100.",
+        ),
+        (
+            "{name: a, default_time_limit: 2d, max_time_limit: 1d}",
+            "queues[0].default_time_limit: a has a default_time_limit of 2d, but root.a has a max_time",
+        ),
+        (
+            "{name: a, max_time_limit: 1d, queues: [{name: b, max_time_limit: 2d}]}",
+            "queues[0].queues[0].max_time_limit: b has a max_time_limit of 2d, but root.a has",
+        ),
+        ("{name: a, weight: 0}", "queues[0].weight: This must be a number above 0"),
+        ("{name: a, weight: .nan}", "queues[0].weight: This must be a number above 0"),
+        ("{name: a, order: random}", "queues[0].order: This must be 'fair' or 'fifo'."),
         ("{name: a.b}", "queues[0].name: 'a.b' is not allowed here."),
         ("{name: root}", "queues[0].name: 'root' is implied."),
         ("{name: a}, {name: A}", "queues[1].name: There are two queues named root.A."),
@@ -62,21 +96,9 @@ def test_a_mistake_names_its_field_and_its_fix(queues, problem):
     assert found.startswith(problem)
 
 
-@pytest.mark.parametrize(
-    "key",
-    [
-        "guaranteed",
-        "weight",
-        "order",
-        "min_runtime",
-        "preempt_lower_priority",
-        "default_time_limit",
-        "max_time_limit",
-    ],
-)
-def test_a_key_whose_feature_has_not_landed_is_refused(key):
-    [found] = problems(tree, f"queues: [{{name: a, {key}: 1}}]")
-    assert found.startswith(f"queues[0].{key}: ")
+def test_a_key_whose_feature_has_not_landed_is_refused():
+    [found] = problems(tree, "queues: [{name: a, idle_timeout: 1h}]")
+    assert found.startswith("queues[0].idle_timeout: ")
     assert found.endswith("is not supported yet. Remove this key.")
 
 
@@ -100,4 +122,4 @@ def test_paths():
         "root.a",
         "root.rooted",
     ]
-    assert lineage("root.a.b.c") == ["root.a.b.c", "root.a.b", "root.a"]
+    assert lineage("root.a.b.c") == ("root.a.b.c", "root.a.b", "root.a")

@@ -46,6 +46,7 @@ class LocalSettings(DeclaredClusterSpec):
 
 class LocalSubmitter(Submitter):
     settings_model = LocalSettings
+    shares_devices = True
     settings: LocalSettings
 
     def __init__(self, settings: LocalSettings, context: Context) -> None:

@@ -1,0 +1,140 @@
+"""How long jobs wait when a trace is replayed on 8-GPU nodes, beside strict first in, first out."""
+
+import argparse
+import heapq
+import json
+import random
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from math import ceil, inf
+from pathlib import Path
+from statistics import mean
+
+from benchmarks.traces import amount, positive, read_trace
+from muster.scheduler import plan
+from muster.scheduler.forecast import carried_out
+from muster.scheduler.snapshot import Cluster, Device, Job, Node, Request, Role, Snapshot, WaitingClass
+from muster.specs.quantities import GPU, WHOLE
+from muster.specs.queue_paths import DEFAULT_QUEUE
+from muster.specs.queues import QueueSettings
+
+CLUSTER = "trace"
+NODE_GPUS = 8
+BIG_GPUS = 32
+HOUR = 3600
+LIMIT_HOURS = (1, 4, 12, 24, 72, 168, 336, 720)
+
+
+@dataclass(frozen=True)
+class Arrival:
+    at: int
+    duration: int
+    gpus: int
+
+    @property
+    def nodes(self) -> int:
+        return ceil(self.gpus / NODE_GPUS)
+
+    @property
+    def gpus_on_a_node(self) -> int:
+        return min(self.gpus, NODE_GPUS)
+
+
+def parse_arrival(fields: dict[str, str]) -> Arrival:
+    arrival = Arrival(*(amount(fields, column) for column in ("submission_time", "duration", "num_gpu")))
+    if not arrival.gpus:
+        raise ValueError("num_gpu is 0, and every job has to ask for a GPU.")
+    return arrival
+
+
+def declared_limit(arrival: Arrival, chance: random.Random) -> float:
+    """People overestimate, in round numbers. No limit is too short."""
+    guess = arrival.duration * chance.uniform(1, 3)
+    longest = max(LIMIT_HOURS[-1] * HOUR, arrival.duration)
+    return next((hours * HOUR for hours in LIMIT_HOURS if hours * HOUR >= guess), longest)
+
+
+@cache
+def request_for(nodes: int, gpus: int) -> Request:
+    return Request(DEFAULT_QUEUE, "trace", CLUSTER, [Role("worker", nodes, {GPU: gpus * WHOLE})])
+
+
+def with_arrival(snapshot: Snapshot, arrival: Arrival, job: Job) -> Snapshot:
+    key, classes = arrival.nodes * arrival.gpus_on_a_node, {one.id: one for one in snapshot.waiting}
+    jobs = [*classes[key].jobs, job] if key in classes else [job]
+    classes[key] = WaitingClass(key, request_for(arrival.nodes, arrival.gpus_on_a_node), len(jobs), jobs)
+    return replace(snapshot, waiting=list(classes.values()))
+
+
+def muster_starts(trace: Sequence[Arrival], node_count: int, seed: int) -> list[float]:
+    gpus, chance = [Device(GPU, str(number)) for number in range(NODE_GPUS)], random.Random(seed)
+    cluster = Cluster([Node(str(number), {}, gpus) for number in range(node_count)])
+    snapshot = Snapshot(0, {DEFAULT_QUEUE: QueueSettings()}, {CLUSTER: cluster})
+    coming, ends, starts = deque(enumerate(trace)), list[tuple[float, int]](), [inf] * len(trace)
+    while coming or ends:
+        now, gone = min(coming[0][1].at if coming else inf, ends[0][0] if ends else inf), set()
+        while ends and ends[0][0] <= now:
+            gone.add(heapq.heappop(ends)[1])
+        snapshot = replace(
+            snapshot, now=now, running=[one for one in snapshot.running if one.job.id not in gone]
+        )
+        while coming and coming[0][1].at <= now:
+            number, arrival = coming.popleft()
+            snapshot = with_arrival(snapshot, arrival, Job(number, declared_limit(arrival, chance)))
+        if snapshot.waiting:
+            decided = plan(snapshot)
+            snapshot = carried_out(snapshot, decided)
+            for start in decided.starts:
+                starts[start.job] = now
+                heapq.heappush(ends, (now + trace[start.job].duration, start.job))
+    return starts
+
+
+def fifo_starts(trace: Sequence[Arrival], node_count: int) -> Iterator[float]:
+    """Each job waits for the one before it, and takes the fullest nodes that will do."""
+    free, ends, now = [NODE_GPUS] * node_count, list[tuple[float, int, int]](), 0.0
+    for arrival in trace:
+        now = max(now, arrival.at)
+        while True:
+            while ends and ends[0][0] <= now:
+                _, node, gpus = heapq.heappop(ends)
+                free[node] += gpus
+            roomy = [node for node in range(node_count) if free[node] >= arrival.gpus_on_a_node]
+            if len(roomy) >= arrival.nodes:
+                break
+            now = ends[0][0]
+        for node in sorted(roomy, key=free.__getitem__)[: arrival.nodes]:
+            free[node] -= arrival.gpus_on_a_node
+            heapq.heappush(ends, (now + arrival.duration, node, arrival.gpus_on_a_node))
+        yield now
+
+
+def mean_waits(trace: Sequence[Arrival], starts: Sequence[float], prefix: str) -> dict[str, float | None]:
+    waits = [
+        ((start - one.at) / HOUR, one.gpus >= BIG_GPUS) for one, start in zip(trace, starts, strict=True)
+    ]
+    big = [wait for wait, is_big in waits if is_big]
+    return {
+        f"{prefix}mean_wait": round(mean(wait for wait, _ in waits), 4),
+        f"{prefix}big_mean_wait": round(mean(big), 4) if big else None,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.queueing", description=__doc__)
+    parser.add_argument("trace", type=Path, help="submission_time, duration, num_gpu")
+    parser.add_argument("--nodes", type=positive, required=True)
+    parser.add_argument("--seed", type=int, default=0, help="For the declared limits.")
+    arguments = parser.parse_args()
+    trace = sorted(read_trace(arguments.trace, parse_arrival), key=lambda arrival: arrival.at)
+    if (largest := max(arrival.nodes for arrival in trace)) > arguments.nodes:
+        raise SystemExit(f"The largest job needs {largest} nodes, and --nodes is {arguments.nodes}.")
+    ours = mean_waits(trace, muster_starts(trace, arguments.nodes, arguments.seed), "")
+    fifo = mean_waits(trace, list(fifo_starts(trace, arguments.nodes)), "fifo_")
+    print(json.dumps(ours | fifo | {"unit": "hours", "jobs": len(trace), "nodes": arguments.nodes}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+"""Why a job waits and when it should start, worked out afresh when someone looks."""
+
+from datetime import UTC, datetime
+
+from control.snapshot import take_snapshot
+from control.world import World, one_reading
+from jobs.access import Viewer, find_job
+from jobs.describe import describe_job, set_aside, waiting_of
+from jobs.models import Job
+from jobs.states import WAITING
+from muster.scheduler import Explanation, explain
+from muster.specs import replies
+
+
+def explained_job(job_id: int, viewer: Viewer) -> tuple[Job, replies.Job]:
+    """The row, and the job as the viewer may see it."""
+    with one_reading():
+        job = find_job(job_id)
+        if job.state not in WAITING or any(set_aside(job)):
+            return job, describe_job(job, viewer)
+        snapshot = take_snapshot(World.load(), forecast=True, including=[job_id])
+    stored = waiting_of(job)
+    assert stored is not None
+    waiting = as_waiting(explain(snapshot, job_id)).model_copy(update={"reservation": stored.reservation})
+    return job, describe_job(job, viewer, waiting)
+
+
+def as_waiting(explanation: Explanation) -> replies.Waiting:
+    blockers, starts_at = list(explanation.blockers), explanation.starts_at
+    return replies.Waiting(
+        summary=blockers[0].message if blockers else "It is about to start.",
+        blockers=blockers,
+        estimated_start=None if starts_at is None else datetime.fromtimestamp(starts_at, UTC),
+        estimate_basis=explanation.basis,
+        suggestion=explanation.suggestion,
+    )

@@ -1,0 +1,103 @@
+"""An admin's changes to a job: its priority or queue while it waits, and its time limit."""
+
+from typing import Any
+
+from django.db import transaction
+
+import bus
+from control.admission import find_leaf, new_class, too_long
+from control.snapshot import request_of
+from control.submit import save_classes
+from control.world import World
+from jobs import attempts, reservations
+from jobs.access import Viewer, find_job
+from jobs.holds import require_waiting
+from jobs.models import Job
+from jobs.states import FINISHED, WAITING, State
+from jobs.transitions import Reason, record
+from muster.scheduler import EmptyPool
+from muster.specs.durations import format_duration
+from muster.specs.errors import CannotRun, Conflict, Forbidden, Malformed
+from muster.specs.job import JobChanges
+from muster.specs.queue_rules import default_time_limit
+from queues.models import Queue
+
+
+@transaction.atomic
+def edit_job(job_id: int, data: Any, viewer: Viewer) -> Job:
+    """All of the changes, or none."""
+    if not viewer.administers(path := find_job(job_id).queue.path):
+        raise Forbidden.at(
+            "", f"You may not change job {job_id}: only the admins of {path} and site admins may."
+        )
+    changes = JobChanges.parse(data)
+    if not changes.model_fields_set:
+        raise Malformed.at("", f"Nothing would change. Give one of: {', '.join(JobChanges.model_fields)}.")
+    job, world = attempts.lock_job(job_id), World.load()
+    queue, priority, limit = job.queue, job.job_class.priority, job.time_limit
+    if changes.queue is not None or changes.priority is not None:
+        require_waiting(job, to="be moved or given another priority")
+        queue = find_leaf(world.tree, changes.queue or queue.path)
+        priority = priority if changes.priority is None else changes.priority
+    if "time_limit" in changes.model_fields_set:
+        limit = changes.time_limit
+    elif queue != job.queue:
+        limit = limit or default_time_limit(world.tree.settings, queue.path)
+    if not viewer.administers(queue.path):
+        raise Forbidden.at(
+            "queue", f"You may move a job only to a queue that you administer, not to {queue.path}."
+        )
+    # Only a site admin can go beyond a queue's limit, and only by naming a time.
+    exempt = viewer.user.is_superuser and "time_limit" in changes.model_fields_set
+    if (
+        not exempt
+        and (queue != job.queue or limit != job.time_limit)
+        and (problems := too_long(world.tree, queue.path, limit))
+    ):
+        raise CannotRun(*problems)
+    _reclassify(job, queue, priority, world, viewer)
+    _set_time_limit(job, limit, viewer)
+    job.save()
+    bus.nudge(bus.Work.SCHEDULE)
+    return find_job(job_id)
+
+
+def _reclassify(job: Job, queue: Queue, priority: int, world: World, viewer: Viewer) -> None:
+    old, user = job.job_class, viewer.user
+    if (queue, priority) == (job.queue, old.priority):
+        return
+    shape = {"roles": old.roles, "preemption": old.preemption, "within": old.within}
+    job_class = new_class(owner=job.owner, queue=queue, cluster=job.cluster, priority=priority, **shape)
+    if queue != job.queue:
+        if problems := EmptyPool(world.without_jobs()).problems(request_of(job_class)):
+            raise CannotRun(*problems)
+        reservations.cancel(job, f"{user.username} moved the job", actor=user)
+        record(
+            job,
+            "moved",
+            Reason(f"Moved from {job.queue.path} to {queue.path} by {user.username}."),
+            actor=user,
+        )
+    if priority != old.priority:
+        message = f"Priority changed from {old.priority} to {priority} by {user.username}."
+        record(job, "reprioritised", Reason(message), actor=user)
+    job.queue, job.job_class = queue, save_classes([job_class])[job_class.digest]
+    job.set_spec(job.spec.model_copy(update={"queue": queue.path, "priority": priority}))
+
+
+def _set_time_limit(job: Job, limit: float | None, viewer: Viewer) -> None:
+    if limit == job.time_limit:
+        return
+    if job.state in (State.STOPPING, *FINISHED):
+        raise Conflict.at("time_limit", f"It is too late to change this: job {job.pk} is {job.state}.")
+    before, after = (format_duration(one) if one else "none" for one in (job.time_limit, limit))
+    if job.state not in WAITING and limit and (not job.time_limit or limit < job.time_limit):
+        message = (
+            f"A running job's time limit can only be extended. It is {before} in all, counted from its start."
+        )
+        raise Conflict.at("time_limit", message)
+    job.set_spec(job.spec.model_copy(update={"time_limit": limit}))
+    if attempt := job.attempts.filter(finished_at=None).exclude(started_at=None).first():
+        attempts.set_deadline(attempt)
+    message = f"Time limit changed from {before} to {after} by {viewer.user.username}."
+    record(job, "time_limit_changed", Reason(message), actor=viewer.user)

@@ -1,0 +1,89 @@
+"""What the next pass would do after a submit or a quota edit. Nothing here writes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from django.db.models import Max
+
+from accounts.models import User
+from control.admission import Admission, Examined
+from control.explaining import as_waiting
+from control.quotas import Edit
+from control.snapshot import request_of, requests_of, take_snapshot
+from control.world import World, one_reading
+from jobs.models import Job
+from jobs.states import WAITING
+from muster.scheduler import EmptyPool, Plan, explain, plan
+from muster.scheduler import snapshot as view
+from muster.specs import replies
+from queues.edits import describe_difference
+
+# Of a list, only so many waiting jobs get an estimate and a suggestion.
+MOST_EXPLAINED = 5
+
+
+def preview_jobs(data: Any, owner: User) -> list[replies.Preview]:
+    """`data` is a job document, or a list of them, which are planned together."""
+    with one_reading():
+        admission = Admission(owner)
+        examined = admission.examine_all(data, must_fit=False)
+        snapshot = take_snapshot(admission.world, forecast=True)
+        first_id = (Job.objects.aggregate(last=Max("pk"))["last"] or 0) + 1
+    numbered = dict(enumerate(examined, first_id))
+    classes = _as_classes({job_id: one for job_id, one in numbered.items() if not one.misfits})
+    snapshot = replace(snapshot, waiting=[*snapshot.waiting, *classes])
+    decided, previews, explained = plan(snapshot), [], 0
+    started = {start.job for start in decided.starts}
+    for job_id, one in numbered.items():
+        if one.misfits:
+            verdict = "never_fits"
+            waiting = _blocked(
+                [replies.Blocker(kind=verdict, message=problem.message) for problem in one.misfits]
+            )
+        elif job_id in started:
+            verdict, waiting = "starts_now", None
+        else:
+            verdict, explained = "waits", explained + 1
+            waiting = _waiting(decided, job_id, in_full=explained <= MOST_EXPLAINED)
+        victims = sorted(eviction.victim for eviction in decided.evictions if eviction.for_job == job_id)
+        previews.append(
+            replies.Preview(verdict=verdict, waiting=waiting, preempts=victims, notes=list(one.notes))
+        )
+    return previews
+
+
+def _as_classes(numbered: dict[int, Examined]) -> list[view.WaitingClass]:
+    alike: dict[str, tuple[view.Request, list[view.Job]]] = {}
+    for job_id, one in numbered.items():
+        _, jobs = alike.setdefault(one.job_class.digest, (request_of(one.job_class), []))
+        jobs.append(view.Job(job_id, one.spec.time_limit, one.spec.grace))
+    return [view.WaitingClass(-jobs[0].id, request, len(jobs), jobs) for request, jobs in alike.values()]
+
+
+def _waiting(decided: Plan, job_id: int, *, in_full: bool) -> replies.Waiting:
+    if in_full:
+        return as_waiting(explain(decided.board.snapshot, job_id, decided))
+    return _blocked(decided.blockers_of(job_id))
+
+
+def _blocked(blockers: Sequence[replies.Blocker]) -> replies.Waiting:
+    return replies.Waiting(summary=blockers[0].message, blockers=list(blockers))
+
+
+def preview_edit(check: Callable[[], Edit]) -> replies.QueuesPreview:
+    waiting = Job.objects.filter(state__in=WAITING)
+    with one_reading():
+        edit = check()
+        snapshot = take_snapshot(replace(World.load(), tree=edit.after))
+        requests, empty = requests_of(set(waiting.values_list("job_class", flat=True))), EmptyPool(snapshot)
+        too_large = [class_id for class_id, request in requests.items() if empty.problems(request)]
+        never_fit = list(waiting.filter(job_class__in=too_large).order_by("pk").values_list("pk", flat=True))
+    decided = plan(snapshot)
+    claims = {job_id for job_id, reservation in decided.reservations.items() if reservation.claim}
+    return replies.QueuesPreview(
+        changes=list(map(describe_difference, edit.changes)),
+        starts=sorted({start.job for start in decided.starts} | claims),
+        preempts=sorted(eviction.victim for eviction in decided.evictions),
+        never_fit=never_fit,
+    )

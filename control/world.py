@@ -1,0 +1,82 @@
+"""What admins and back ends have declared: queues, clusters, nodes and devices, read once."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple, Self
+
+from django.db import connection, transaction
+from django.utils import timezone
+
+from clusters.models import Cluster, Device, Node
+from control.backends import common_settings
+from muster.scheduler import snapshot as view
+from queues.models import Revision
+from queues.tree import QueueTree
+
+
+@contextmanager
+def one_reading() -> Iterator[None]:
+    """A transaction that only reads. It sees one moment, and holds up no writer."""
+    connection.ensure_connection()
+    mode, connection.transaction_mode = connection.transaction_mode, "DEFERRED"  # type: ignore[attr-defined]
+    try:
+        with transaction.atomic():
+            yield
+    finally:
+        connection.transaction_mode = mode  # type: ignore[attr-defined]
+
+
+class NodeRow(NamedTuple):
+    id: int
+    node: view.Node
+    device_ids: Sequence[int]
+    """In the order of `node.devices`."""
+
+
+@dataclass(frozen=True)
+class World:
+    tree: QueueTree
+    clusters: Mapping[str, Cluster]
+    nodes: Mapping[str, Mapping[str, NodeRow]]
+
+    @classmethod
+    def load(cls) -> Self:
+        clusters = {cluster.name: cluster for cluster in Cluster.objects.filter(active=True)}
+        by_id = _node_rows()
+        return cls(QueueTree.load(), clusters, {name: by_id[c.pk] for name, c in clusters.items()})
+
+    def is_current(self) -> bool:
+        revisions = dict(Cluster.objects.filter(active=True).values_list("name", "revision"))
+        same_clusters = revisions == {name: cluster.revision for name, cluster in self.clusters.items()}
+        return same_clusters and Revision.current() == self.tree.revision
+
+    def without_jobs(self) -> view.Snapshot:
+        clusters = {
+            name: view.Cluster(
+                [row.node for row in self.nodes[name].values()],
+                cluster.outage,
+                common_settings(cluster.settings).grows,
+            )
+            for name, cluster in self.clusters.items()
+        }
+        return view.Snapshot(timezone.now().timestamp(), self.tree.settings, clusters)
+
+
+def _node_rows() -> defaultdict[int, dict[str, NodeRow]]:
+    # Most devices are alike but for their node, so they share one object.
+    device = cache(view.Device)
+    devices: defaultdict[int, dict[int, view.Device]] = defaultdict(dict)
+    fields = ("pk", "node", "kind", "address", "model", "external_user")
+    for device_id, node_id, *described in Device.objects.filter(present=True).values_list(*fields):
+        devices[node_id][device_id] = device(*described)
+    rows: defaultdict[int, dict[str, NodeRow]] = defaultdict(dict)
+    nodes = Node.objects.filter(present=True).values_list(
+        "pk", "cluster", "name", "capacity", "labels", "up", "drained"
+    )
+    for node_id, cluster_id, name, capacity, labels, up, drained in nodes:
+        node = view.Node(name, capacity, list(devices[node_id].values()), labels, up and not drained)
+        rows[cluster_id][name] = NodeRow(node_id, node, list(devices[node_id]))
+    return rows

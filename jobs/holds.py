@@ -1,0 +1,52 @@
+"""Setting a waiting job aside, and letting it go on. It keeps its age, and blocks nobody meanwhile."""
+
+from django.db import transaction
+
+import bus
+from jobs import attempts, reservations
+from jobs.access import Viewer, find_job
+from jobs.models import Job
+from jobs.states import WAITING
+from jobs.transitions import Reason, record
+from muster.specs.errors import Conflict, Forbidden
+
+
+@transaction.atomic
+def hold_job(job_id: int, viewer: Viewer) -> Job:
+    """Safe to repeat. An admin's hold replaces the owner's."""
+    viewer.managed_job(job_id, to="hold")
+    job, user = attempts.lock_job(job_id), viewer.user
+    require_waiting(job, to="be held")
+    if not job.held_by or (job.held_by_id == job.owner_id != user.pk):
+        reservations.cancel(job, f"{user.username} held the job", actor=user)
+        job.held_by = user
+        job.save(update_fields=["held_by"])
+        record(job, "held", Reason(f"Held by {user.username}."), actor=user)
+        bus.nudge(bus.Work.SCHEDULE)
+    return find_job(job_id)
+
+
+@transaction.atomic
+def release_job(job_id: int, viewer: Viewer) -> Job:
+    """Safe to repeat."""
+    viewer.managed_job(job_id, to="release")
+    job, user = attempts.lock_job(job_id), viewer.user
+    if job.held_by:
+        if not may_release(job, viewer):
+            raise Forbidden.at(
+                "", f"{job.held_by.username} held job {job_id}, so only an admin may release it."
+            )
+        job.held_by = None
+        job.save(update_fields=["held_by"])
+        record(job, "released", Reason(f"Released by {user.username}."), actor=user)
+        bus.nudge(bus.Work.SCHEDULE)
+    return find_job(job_id)
+
+
+def may_release(job: Job, viewer: Viewer) -> bool:
+    return job.held_by_id == job.owner_id == viewer.user.pk or viewer.administers(job.queue.path)
+
+
+def require_waiting(job: Job, *, to: str) -> None:
+    if job.state not in WAITING:
+        raise Conflict.at("", f"Only a waiting job can {to}, and job {job.pk} is {job.state}.")

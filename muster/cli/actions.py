@@ -1,0 +1,66 @@
+"""Commands that act on jobs."""
+
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+from muster.cli.output import AsJson, JobIds, connect, report_jobs, status_line, tell
+from muster.client import ApiError, Client
+from muster.specs.durations import format_duration
+from muster.specs.errors import Malformed
+from muster.specs.replies import Job
+
+
+def cancel(job_ids: JobIds, as_json: AsJson = False) -> None:
+    """Cancel jobs. Their tasks get SIGTERM, and SIGKILL after the job's grace."""
+    _for_each(job_ids, Client.cancel, as_json)
+
+
+def hold(job_ids: JobIds, as_json: AsJson = False) -> None:
+    """Keep waiting jobs from starting. They keep their age, and block nobody."""
+    _for_each(job_ids, Client.hold, as_json)
+
+
+def release(job_ids: JobIds, as_json: AsJson = False) -> None:
+    """Let held jobs go on."""
+    _for_each(job_ids, Client.release, as_json)
+
+
+def edit(
+    job_ids: JobIds,
+    priority: Annotated[int | None, typer.Option(help="For a waiting job.")] = None,
+    queue: Annotated[str | None, typer.Option(help="Move a waiting job there.")] = None,
+    time: Annotated[
+        str | None, typer.Option(help="The new time limit in all, such as 3d. 0 is none.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """For admins: change the priority, queue or time limit of jobs."""
+    given = {"priority": priority, "queue": queue, "time_limit": time}
+    if not (changes := {key: value for key, value in given.items() if value is not None}):
+        raise Malformed.at("", "Say what to change, with --priority, --queue or --time.")
+    _for_each(job_ids, lambda client, job_id: client.edit_job(job_id, changes), as_json, _settings_line)
+
+
+def _settings_line(job: Job) -> str:
+    limit = f"a time limit of {format_duration(job.time_limit)}" if job.time_limit else "no time limit"
+    return f"Job {job.id} ({job.name}) is in {job.queue}, with priority {job.priority} and {limit}."
+
+
+def _for_each(
+    job_ids: list[int],
+    act: Callable[[Client, int], Job],
+    as_json: bool,
+    line: Callable[[Job], str] = status_line,
+) -> None:
+    """One that is refused does not stop the rest."""
+    done = []
+    with connect() as client:
+        for job_id in job_ids:
+            try:
+                done.append(act(client, job_id))
+            except ApiError as error:
+                tell(f"Error: {error}")
+    report_jobs(done, as_json, several=len(job_ids) > 1, line=line)
+    raise typer.Exit(int(len(done) < len(job_ids)))

@@ -1,0 +1,74 @@
+"""`muster apply --dry-run`: what a file would do."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import typer
+
+from muster.cli.output import print_json, tell, wait_details
+from muster.client import Client
+from muster.specs.quantities import devices_first
+from muster.specs.replies import Preview, QueueDifference
+from muster.specs.wording import describe_figure, name_jobs
+
+_NOTHING_STORED = "This was a dry run. Nothing was stored."
+
+
+def preview_jobs(client: Client, data: Any, as_json: bool) -> None:
+    """It fails, as the real thing would, if a job can never fit."""
+    documents = data if isinstance(data, list) else [data]
+    previews = client.preview_all(data) if isinstance(data, list) else [client.preview(data)]
+    tell(*dict.fromkeys(f"Note: {note}" for preview in previews for note in preview.notes))
+    if as_json:
+        print_json(previews if isinstance(data, list) else previews[0])
+    else:
+        for document, preview in zip(documents, previews, strict=True):
+            print(*_verdict(str(document["name"]).strip(), preview), sep="\n  ")
+    tell(_NOTHING_STORED)
+    raise typer.Exit(int(any(preview.verdict == "never_fits" for preview in previews)))
+
+
+def _verdict(name: str, preview: Preview) -> Iterator[str]:
+    if not preview.waiting:
+        yield f"{name} would start now."
+    elif preview.preempts:
+        yield f"{name} would preempt {name_jobs(preview.preempts)}, and then start."
+    else:
+        verdict = "would wait" if preview.verdict == "waits" else "can never fit"
+        yield f"{name} {verdict}: {preview.waiting.summary}"
+    yield from wait_details(preview.waiting)
+
+
+def preview_queues(client: Client, data: Any, as_json: bool) -> None:
+    preview = client.preview_queue_tree(data)
+    if as_json:
+        print_json(preview)
+    else:
+        for change in preview.changes:
+            print(f"{change.path} would be {change.action}.", *_differences(change), sep="\n  ")
+        if not preview.changes:
+            print("No queue would change.")
+        effects = {"start": preview.starts, "be preempted": preview.preempts, "never fit": preview.never_fit}
+        for effect, jobs in effects.items():
+            print(f"Jobs that would {effect}: {', '.join(map(str, jobs)) or 'none'}")
+    tell(_NOTHING_STORED)
+
+
+def _differences(change: QueueDifference) -> Iterator[str]:
+    before, after = change.before or {}, change.after or {}
+    for key in before | after if change.after is not None else ():
+        if before.get(key) != after.get(key):
+            was = f"{_setting(before.get(key))} -> " if change.before is not None else ""
+            yield f"{key}: {was}{_setting(after.get(key))}"
+
+
+def _setting(value: Any) -> str:
+    if isinstance(value, dict):
+        return (
+            "{"
+            + ", ".join(f"{name}: {describe_figure(name, value[name])}" for name in devices_first(value))
+            + "}"
+        )
+    if isinstance(value, list):
+        return f"[{', '.join(value)}]"
+    return "unset" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,0 +1,192 @@
+"""The pool as it changes during one plan: who has what, and what is held for whom."""
+
+from collections.abc import Iterable, Sequence, Set
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+from muster.scheduler.guarantees import Guarantees
+from muster.scheduler.placement import Placement, place
+from muster.scheduler.quota import QuotaBook
+from muster.scheduler.snapshot import Job, Request, Reservation, Running, Snapshot, WaitingClass
+from muster.scheduler.variants import Variant, variants_of
+from muster.scheduler.waste import Scorer
+from muster.scheduler.zones import Site, with_shares
+from muster.specs.queue_paths import branch
+from muster.specs.queue_rules import inherited
+
+# While a reservation has no estimate, jobs limited to this may use its room.
+SHORT_JOB = 3600
+
+
+@dataclass(frozen=True, eq=False)
+class Hold:
+    """A reservation on the board. It is charged in full, so whatever comes free in its way is its own."""
+
+    waiting: WaitingClass
+    job: Job
+    variant: Variant
+    reservation: Reservation
+    placement: Placement | None = None
+
+    @property
+    def request(self) -> Request:
+        return self.waiting.request
+
+    def lends_to(self, request: Request, job: Job, now: float) -> bool:
+        ready_at = self.reservation.ready_at
+        if request.preemption == "anytime":
+            return ready_at is None or ready_at > now
+        if ready_at is None:
+            return job.time_limit is not None and job.time_limit <= SHORT_JOB
+        return now + job.span <= ready_at
+
+
+class Board:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot, self.now = snapshot, snapshot.now
+        self.running = {one.job.id: one for one in snapshot.running}
+        self.started: set[int] = set()
+        self.stopping = {
+            key for key, one in self.running.items() if one.stop_at is not None and not one.is_stuck(self.now)
+        }
+        """Without those that have outlived their grace."""
+        self.min_runtime = cache(lambda queue: float(inherited(snapshot.queues, queue, "min_runtime")))
+        self.quota = QuotaBook(snapshot.queues, snapshot.running)
+        self.guarantees = Guarantees(snapshot, snapshot.running)
+        self.holds: dict[int, Hold] = {}
+        """Those that can be lent or taken away. Claims are charged as if they ran."""
+        self.claims: dict[int, Hold] = {}
+        self._lifted: Set[int] = frozenset()
+        self._sites: dict[str, Site] = {}
+        self._vacant: dict[str, Site] = {}
+        self._variants: dict[int, tuple[Request, list[Variant]]] = {}
+
+    @cached_property
+    def running_classes(self) -> list[tuple[Request, list[int]]]:
+        """The ids of the jobs that ran when the pass began, for each request that they share."""
+        classes: dict[int, tuple[Request, list[int]]] = {}
+        for one in self.snapshot.running:
+            classes.setdefault(id(one.request), (one.request, []))[1].append(one.job.id)
+        return list(classes.values())
+
+    def variants(self, request: Request) -> list[Variant]:
+        # The request is kept, so that its id is not used again.
+        if id(request) not in self._variants:
+            cluster = self.snapshot.clusters[request.cluster]
+            self._variants[id(request)] = request, variants_of(request, cluster)
+        return self._variants[id(request)][1]
+
+    def permitted_variants(self, request: Request) -> list[Variant]:
+        """Without those in which a job that is never preempted would stand in a guarantee's way."""
+        if request.preemption != "never":
+            return self.variants(request)
+        self.lift(frozenset())
+        return [one for one in self.variants(request) if not self.guarantees.breach(request, one.usage)]
+
+    def site(self, name: str) -> Site:
+        """What is free on a cluster, less the holds that are not lifted."""
+        if name not in self._sites:
+            here = [one for one in self.snapshot.running if one.request.cluster == name]
+            self._sites[name] = self._site_without(name, here, self._scorer(name))
+        return self._sites[name]
+
+    def fits_when_vacant(self, request: Request, variant: Variant) -> bool:
+        """On the nodes in service, once every job that can leave has left."""
+        if (name := request.cluster) not in self._vacant:
+            stuck = [one for one in self.on(name) if one.is_stuck(self.now)]
+            self._vacant[name] = self._site_without(name, stuck, self.site(name).whole.scorer)
+        return place(self._vacant[name], [variant], request.within) is not None
+
+    def _site_without(self, name: str, jobs: Sequence[Running], scorer: Scorer) -> Site:
+        cluster = self.snapshot.clusters[name]
+        free = {node.name: node.idle for node in cluster.nodes if node.in_service and not cluster.outage}
+        shares = [*cluster.in_doubt, *(share for job in jobs for share in job.shares)]
+        return Site(cluster, free | with_shares(free, shares, -1), scorer)
+
+    def _scorer(self, name: str) -> Scorer:
+        mix = [(request, len(job_ids)) for request, job_ids in self.running_classes]
+        mix += [(waiting.request, waiting.count) for waiting in self.snapshot.waiting]
+        return Scorer(self.snapshot.clusters[name], (pair for pair in mix if pair[0].cluster == name))
+
+    def on(self, cluster: str) -> list[Running]:
+        return [job for job in self.running.values() if job.request.cluster == cluster]
+
+    def guests(self, job: Job) -> list[Running]:
+        """The jobs that were backfilled into its room."""
+        return [one for one in self.running.values() if job.id in one.hosts] if job.reservation else []
+
+    def find(self, request: Request, job: Job, variants: Iterable[Variant]) -> Placement | None:
+        """Where the job could start now, within quota."""
+        if not (allowed := [one for one in variants if not self.quota.exceeded(request, one.usage)]):
+            return None
+        site = self.site(request.cluster)
+        if (found := place(site, allowed, request.within)) and not found.nodes.isdisjoint(job.avoid):
+            others = site.having({node: room for node, room in site.free.items() if node not in job.avoid})
+            return place(others, allowed, request.within) or found
+        return found
+
+    def start(self, job: Running) -> None:
+        self.site(job.request.cluster).add(job.shares, -1)
+        self.running[job.job.id] = job
+        self.started.add(job.job.id)
+        self.quota.used.add(job.request, job.usage)
+        self.guarantees.kept.add(job.request, job.usage)
+        if job.request.preemption == "never":
+            self.guarantees.pinned.add(job.request, job.usage)
+
+    def evict(self, victim: Running) -> None:
+        """It keeps its room until it has stopped."""
+        self.running[victim.job.id] = victim._replace(stop_at=self.now, requeues=True)
+        self.stopping.add(victim.job.id)
+        self.guarantees.kept.add(victim.request, victim.usage, -1)
+
+    def hold(self, hold: Hold) -> None:
+        (self.claims if hold.reservation.claim else self.holds)[hold.job.id] = hold
+        self._charge(hold, 1)
+
+    def release(self, job_id: int) -> Hold | None:
+        self.lift(self._lifted - {job_id})
+        if hold := self.holds.pop(job_id, None) or self.claims.pop(job_id, None):
+            self._charge(hold, -1)
+        return hold
+
+    def lift(self, job_ids: Set[int]) -> None:
+        """Treat these holds, and no others, as if they were not there."""
+        for job_id in sorted(self._lifted ^ job_ids):
+            self._charge(self.holds[job_id], -1 if job_id in job_ids else 1)
+        self._lifted = job_ids
+
+    def _charge(self, hold: Hold, sign: int) -> None:
+        request, usage = hold.request, hold.variant.usage
+        if hold.placement:
+            self.site(request.cluster).add(hold.placement.shares, -sign)
+        if hold.reservation.claim:
+            self.quota.used.add(request, usage, sign)
+            self.guarantees.kept.add(request, usage, sign)
+        else:
+            self.quota.held.add(request, usage, sign, up_to=hold.reservation.queue)
+        if request.preemption == "never":
+            self.guarantees.pinned.add(request, usage, sign)
+
+    def lenders(self, request: Request, job: Job) -> frozenset[int]:
+        return frozenset(key for key, hold in self.holds.items() if hold.lends_to(request, job, self.now))
+
+    def unharmed_by(self, job: Job) -> frozenset[int]:
+        """The holds that have no estimate, or whose room the job would have left in time."""
+        ready = ((key, hold.reservation.ready_at) for key, hold in self.holds.items())
+        return frozenset(key for key, at in ready if at is None or self.now + job.span <= at)
+
+    def outranked_by(self, request: Request) -> frozenset[int]:
+        return frozenset(key for key, hold in self.holds.items() if self.outranks(request, hold))
+
+    def outranks(self, request: Request, hold: Hold) -> bool:
+        """By a higher priority in the same queue, or by being within a guarantee while it would borrow."""
+        holder, within = hold.request, self.guarantees.within
+        if request.queue == holder.queue:
+            return request.priority > holder.priority
+        if not self.guarantees.covers(request.queue):
+            return False
+        ours = branch(request.queue, holder.queue)
+        return any(within(ours, variant.usage) for variant in self.variants(request)) and not within(
+            branch(holder.queue, request.queue), hold.variant.usage
+        )

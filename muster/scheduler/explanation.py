@@ -1,0 +1,130 @@
+"""All that there is to say about one waiting job. A pass has no time for it, so it is done on request."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from math import inf
+
+from muster.scheduler.board import Board
+from muster.scheduler.forecast import Forecast, forecast
+from muster.scheduler.order import Order
+from muster.scheduler.planner import Plan, plan
+from muster.scheduler.snapshot import Job, Request, Snapshot, WaitingClass
+from muster.scheduler.suggestions import suggest_start
+from muster.specs.queue_paths import branch
+from muster.specs.replies import Blocker
+from muster.specs.wording import MOST_JOBS_NAMED, name_jobs
+
+_BY_LIMITS = "That is if every job runs to its time limit, and no new job goes ahead of it."
+
+
+@dataclass(frozen=True)
+class Explanation:
+    blockers: Sequence[Blocker]
+    """Empty if the next pass starts it."""
+    starts_at: float | None
+    basis: str
+    """What the estimate assumes, or why there is none."""
+    suggestion: str | None = None
+
+
+def explain(snapshot: Snapshot, job_id: int, decided: Plan | None = None) -> Explanation:
+    """The snapshot has to list the job. `decided` is its plan, if that is at hand."""
+    decided = decided or plan(snapshot)
+    if any(start.job == job_id for start in decided.starts):
+        return Explanation([], snapshot.now, "The next pass starts it.")
+    waiting, job = next(pair for pair in snapshot.waiting_jobs() if pair[1].id == job_id)
+    blockers = decided.blockers_of(job_id)
+    if blockers[0].kind == "never_fits":
+        return Explanation(
+            blockers,
+            None,
+            "It cannot start until a quota or the cluster grows.",
+            _suggest(snapshot, waiting, job),
+        )
+    reservation = decided.reservations.get(job_id)
+    if not reservation and (ahead := _ahead(decided, waiting, job)):
+        blockers = [*(blocker for blocker in blockers if blocker.kind != "behind"), ahead]
+    future = forecast(snapshot, decided, job_id)
+    starts_at = future.starts_at
+    if future.cut_short and reservation and reservation.nodes:
+        starts_at = reservation.ready_at
+    basis = (
+        _BY_LIMITS if starts_at is not None else _why_no_estimate(future, decided, waiting.request, job_id)
+    )
+    suggestion = None if reservation and reservation.claim else _suggest(snapshot, waiting, job)
+    return Explanation(blockers, starts_at, basis, suggestion)
+
+
+def _suggest(snapshot: Snapshot, own: WaitingClass, job: Job) -> str | None:
+    others = [
+        replace(one, count=one.count - 1, jobs=[j for j in one.jobs if j.id != job.id]) if one is own else one
+        for one in snapshot.waiting
+    ]
+    return suggest_start(
+        plan(replace(snapshot, waiting=[one for one in others if one.count])).board, own.request, job
+    )
+
+
+def _why_no_estimate(future: Forecast, decided: Plan, request: Request, job_id: int) -> str:
+    if future.cut_short:
+        return "Too many jobs start or end before it to work this out."
+    board = decided.board
+    if not any(board.fits_when_vacant(request, variant) for variant in board.variants(request)):
+        return "It needs room that is drained, down or in use outside Muster."
+    awaited = board.holds[job_id].reservation.awaits if job_id in board.holds else frozenset()
+    endless = [one.job.id for one in future.endless if one.job.span == inf]
+    if not (named := sorted(awaited.intersection(endless)) or sorted(endless)):
+        return "A job in its way has outlived its grace."
+    one = len(named) == 1
+    return f"It waits for {name_jobs(named)}, which {'has' if one else 'have'} no time limit."
+
+
+def _ahead(decided: Plan, own: WaitingClass, job: Job) -> Blocker | None:
+    """The jobs that wait for the same pool and whose turn comes first, as usage stands."""
+    board, request = decided.board, own.request
+    order, started = Order(board), {start.job for start in decided.starts}
+    for start in decided.starts:
+        order.note_start(start.running.request)
+    jobs, count, queues = [], 0, dict[str, None]()
+    for waiting in _rivals(board, request):
+        left = [one.id for one in waiting.jobs if one.id not in started]
+        unlisted, other = waiting.count - len(waiting.jobs), waiting.request
+        if other.queue != request.queue:
+            ours, theirs = branch(request.queue, other.queue)[-1], branch(other.queue, request.queue)[-1]
+            turns = (order.among_siblings(theirs, other), min(left, default=inf))
+            if (left or unlisted) and turns < (order.among_siblings(ours, request), job.id):
+                queues[theirs] = None
+        elif (key := order.in_queue(other)) <= (mine := order.in_queue(request)):
+            first = left if key < mine else [other_id for other_id in left if other_id < job.id]
+            jobs += first
+            count += len(first) + (unlisted if key < mine else 0)
+    parts = []
+    if count:
+        names = name_jobs(sorted(jobs), count)
+        parts.append(f"{names.capitalize()} {'is' if count == 1 else 'are'} ahead of it in {request.queue}.")
+    if queues:
+        names = ", ".join(list(queues)[:MOST_JOBS_NAMED]) + (", ..." if len(queues) > MOST_JOBS_NAMED else "")
+        parts.append(f"By guarantee and recent usage, jobs in {names} go first.")
+    return (
+        Blocker(kind="behind", message=" ".join(parts), jobs=sorted(jobs)[:MOST_JOBS_NAMED])
+        if parts
+        else None
+    )
+
+
+def _rivals(board: Board, request: Request) -> Iterator[WaitingClass]:
+    """Those that wait for their owner's cap, or for nodes that are not there, are ahead of nobody."""
+    pools = {pool for variant in board.variants(request) for pool in variant.pools}
+    for waiting in board.snapshot.waiting:
+        other = waiting.request
+        if other.cluster == request.cluster and any(
+            not pools.isdisjoint(variant.pools)
+            and not any(
+                bound.need
+                > (bound.left if bound.kind == "user_max" and other.owner != request.owner else bound.limit)
+                for bound in board.quota.bounds(other, variant.usage)
+            )
+            and board.fits_when_vacant(other, variant)
+            for variant in board.variants(other)
+        ):
+            yield waiting

@@ -1,0 +1,164 @@
+"""Why a request could not start even with nothing else running."""
+
+from muster.scheduler.guarantees import Breach, Guarantees
+from muster.scheduler.placement import place
+from muster.scheduler.quota import Bound, QuotaBook
+from muster.scheduler.snapshot import Request, Role, Snapshot
+from muster.scheduler.variants import models_for, need_of, variants_of
+from muster.scheduler.waste import Scorer
+from muster.scheduler.zones import Site, Zone
+from muster.specs.errors import Problem, quoted, suggest
+from muster.specs.quantities import (
+    CPU,
+    GPU,
+    MEMORY,
+    Resources,
+    devices_first,
+    format_amount,
+    format_figure,
+    format_resources,
+)
+from muster.specs.queue_paths import ROOT
+
+
+class EmptyPool:
+    """The snapshot's queues and all its nodes, drained and down ones too, without its jobs."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self._quota = QuotaBook(snapshot.queues)
+        self._guarantees = Guarantees(snapshot, (), all_nodes=True)
+        self._sites: dict[str, Site] = {}
+
+    def problems(self, request: Request) -> list[Problem]:
+        """Empty if the gang could start."""
+        problems = self._over_quota(request, request.ask)
+        cluster = self._snapshot.clusters[request.cluster]
+        # A cluster that has not reported its nodes yet, or that adds some, gets the benefit of the doubt.
+        if cluster.grows or not cluster.nodes:
+            return problems
+        if request.cluster not in self._sites:
+            free = {node.name: node.whole for node in cluster.nodes}
+            self._sites[request.cluster] = Site(cluster, free, Scorer(cluster, ()))
+        site, by_model = self._sites[request.cluster], None
+        for variant in variants_of(request, cluster):
+            if place(site, [variant], request.within):
+                if problems or not (found := self._over_quota(request, variant.usage)):
+                    return problems
+                by_model = by_model or found
+        return by_model or [*problems, _too_big(request, site)]
+
+    def _over_quota(self, request: Request, usage: Resources) -> list[Problem]:
+        problems = [Problem("queue", _over_limit(bound)) for bound in self._quota.exceeded(request, usage)]
+        if not problems and (breach := self._guarantees.breach(request, usage)):
+            return [Problem("preemption", describe_breach(breach))]
+        return problems
+
+
+def describe_breach(breach: Breach) -> str:
+    limit = format_figure(breach.resource, breach.limit)
+    where = f"the {limit} in the pool" if breach.queue == ROOT else f"the max of {limit} in {breach.queue}"
+    return (
+        f"With preemption: never it could not be stopped, and {where} would be "
+        f"{format_amount(breach.resource, breach.short)} short of what other queues are guaranteed."
+    )
+
+
+def _over_limit(bound: Bound) -> str:
+    if bound.kind == "max_jobs":
+        return f"The queue {bound.queue} runs no jobs: its max_jobs is 0."
+    whom = " for each user" if bound.kind == "user_max" else ""
+    return (
+        f"The job needs {format_amount(bound.resource, bound.need)}, but the queue {bound.queue} "
+        f"allows at most {format_figure(bound.resource, bound.limit)}{whom}."
+    )
+
+
+def free_amounts(zone: Zone, models: set[str] | None = None) -> list[tuple[dict[str, int], int]]:
+    """What each distinct room has of each resource, and on how many nodes. GPUs count if of the `models`."""
+    found = []
+    for room, nodes in zone.rooms():
+        amounts = {CPU: max(room.cpu, 0), MEMORY: max(room.memory, 0)}
+        for kind, model in room.layout.positions:
+            if kind != GPU or models is None or model in models:
+                amounts[kind] = amounts.get(kind, 0) + room.free_in((kind, model))
+        found.append((amounts, nodes))
+    return found
+
+
+def usable_models(request: Request, site: Site) -> set[str]:
+    return {model for role in request.roles if GPU in role.size for model in models_for(role, site.cluster)}
+
+
+def most_tasks(role: Role, site: Site, within: str = "") -> int:
+    """How many of the role's tasks the nodes could take, leaving other roles aside."""
+    models = models_for(role, site.cluster) if GPU in role.size else [""]
+    return max((zone.fit(need_of(role, model)) for zone in site.zones(within) for model in models), default=0)
+
+
+def _too_big(request: Request, site: Site) -> Problem:
+    cluster = f"the cluster {request.cluster}"
+    for role in request.roles:
+        if problem := _task_too_big(role, site, cluster):
+            return problem
+    totals = free_amounts(site.whole, usable_models(request, site))
+    for resource in devices_first(request.ask):
+        total = sum(amounts.get(resource, 0) * nodes for amounts, nodes in totals)
+        if (need := request.ask[resource]) > total:
+            has = f"{format_figure(resource, total)}{of_its_models(request, resource)}"
+            needs = format_amount(resource, need)
+            return Problem("roles", f"The job needs {needs} at once, but {cluster} has {has} in all.")
+    for role in request.roles:
+        if (fit := most_tasks(role, site)) < role.replicas:
+            one_model = (
+                " on one GPU model" if GPU in role.size and len(models_for(role, site.cluster)) > 1 else ""
+            )
+            return Problem(
+                f"roles.{role.name}",
+                f"The nodes of {cluster} can hold only {fit} of the {role.replicas} {role.name} tasks "
+                f"({format_resources(role.size)} each){one_model}.",
+            )
+    if request.within and place(site, variants_of(request, site.cluster), ""):
+        return Problem("within", _no_zone_holds(request, site))
+    return Problem(
+        "roles",
+        f"Each role fits {cluster} alone, but no way was found to place them together "
+        f"({format_resources(request.ask)} on {len(site.free)} nodes).",
+    )
+
+
+def of_its_models(request: Request, resource: str) -> str:
+    picky = resource == GPU and all(role.gpu_models for role in request.roles if GPU in role.size)
+    named = dict.fromkeys(model for role in request.roles for model in role.gpu_models)
+    return f" {' or '.join(named)}" if picky else ""
+
+
+def _task_too_big(role: Role, site: Site, cluster: str) -> Problem | None:
+    models = models_for(role, site.cluster)
+    if role.gpu_models and not models:
+        known = [model for kind, model in site.cluster.pools if kind == GPU and model]
+        message = f"No GPU of {cluster} matches {' or '.join(map(quoted, role.gpu_models))}."
+        return Problem(f"roles.{role.name}.gpu_model", f"{message} {suggest('', known)}")
+    rooms = [amounts for model in models or [""] for amounts, _ in free_amounts(site.whole, {model})]
+    for resource in devices_first(role.size):
+        if role.size[resource] > (largest := max(room.get(resource, 0) for room in rooms)):
+            has = f"more than {format_figure(resource, largest)}" if largest else "any"
+            if resource == GPU and (role.gpu_models or len(models) > 1):
+                has += " of that model" if role.gpu_models else " of one model"
+            return Problem(
+                f"roles.{role.name}.resources.{resource}",
+                f"Each {role.name} task needs {format_amount(resource, role.size[resource])} "
+                f"on one node, but no node of {cluster} has {has}.",
+            )
+    return None
+
+
+def _no_zone_holds(request: Request, site: Site) -> str:
+    labels = dict.fromkeys(label for node in site.cluster.nodes for label in node.labels)
+    if request.within not in labels:
+        missing = f"No node of the cluster {request.cluster} has the label {quoted(request.within)}."
+        return f"{missing} {suggest(request.within, labels)}"
+    return (
+        f"The job fits the cluster {request.cluster}, but no one {request.within} of it can hold "
+        f"all its tasks ({format_resources(request.ask)})."
+    )

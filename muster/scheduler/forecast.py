@@ -1,0 +1,105 @@
+"""The pool moved forward: plans carried out, and jobs ended."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Set
+from dataclasses import dataclass, replace
+from math import inf
+
+from muster.scheduler.planner import Plan, plan
+from muster.scheduler.snapshot import Job, Running, Snapshot, WaitingClass
+from muster.specs.usage import faded_seconds, fading
+
+# After its gang.timeout a job does not reserve for as long again, but at most for this long.
+LONGEST_PAUSE = 300
+# Someone is waiting for the answer, so a forecast looks at this many nodes and jobs, over all its passes.
+EFFORT = 50_000
+EFFORT_OF_A_PASS = 100
+EFFORT_OF_A_CLASS = 10
+# Where many jobs run, one in this many ends at each step. That makes the estimate a little late.
+ENDS_IN_STEPS = 25
+
+
+def pause_after_timeout(gang_timeout: float) -> float:
+    return min(gang_timeout, LONGEST_PAUSE)
+
+
+def carried_out(snapshot: Snapshot, decided: Plan) -> Snapshot:
+    def updated(job: Job) -> Job:
+        if (release := decided.releases.get(job.id)) and release.cause == "timed_out":
+            job = job._replace(reserves_after=snapshot.now + pause_after_timeout(job.gang_timeout or 0))
+        reservation = decided.reservations.get(job.id)
+        return job if reservation is job.reservation else job._replace(reservation=reservation)
+
+    started, waiting = {start.job for start in decided.starts}, []
+    for one in snapshot.waiting:
+        jobs = [updated(job) for job in one.jobs if job.id not in started]
+        if count := one.count - len(one.jobs) + len(jobs):
+            waiting.append(WaitingClass(one.id, one.request, count, jobs))
+    running = [
+        one._replace(started_at=snapshot.now) if key in started else one
+        for key, one in decided.board.running.items()
+    ]
+    return replace(snapshot, running=running, waiting=waiting)
+
+
+def later(snapshot: Snapshot, now: float, gone: Set[int]) -> Snapshot:
+    """With time passed, and these running jobs gone. Those that were preempted wait again."""
+    factor = fading(now - snapshot.now)
+    ledger: defaultdict[tuple[str, str], dict[str, float]] = defaultdict(dict)
+    for key, usage in snapshot.ledger.items():
+        ledger[key] = {resource: amount * factor for resource, amount in usage.items()}
+    waiting = list(snapshot.waiting)
+    for one in (one for one in snapshot.running if one.job.id in gone):
+        sums, seconds = (
+            ledger[one.request.queue, one.request.owner],
+            faded_seconds(one.placed_at, now, seen_at=now),
+        )
+        for resource, amount in one.usage.items():
+            sums[resource] = sums.get(resource, 0) + amount * seconds
+        if one.requeues:
+            waiting.append(WaitingClass(-one.job.id, one.request, 1, [one.job]))
+    running = [one for one in snapshot.running if one.job.id not in gone]
+    return replace(snapshot, now=now, running=running, waiting=waiting, ledger=dict(ledger))
+
+
+@dataclass(frozen=True)
+class Forecast:
+    starts_at: float | None
+    endless: Iterable[Running] = ()
+    """If nothing more would ever end: the jobs that would still run."""
+    cut_short: bool = False
+
+
+def forecast(snapshot: Snapshot, first: Plan, job_id: int) -> Forecast:
+    """When the job would start if every job ran to its time limit, and no more came."""
+    if any(one.count > len(one.jobs) for one in snapshot.waiting):
+        return Forecast(None, cut_short=True)
+    decided, effort = first, EFFORT
+    nodes = sum(len(cluster.nodes) for cluster in snapshot.clusters.values())
+    while all(start.job != job_id for start in decided.starts):
+        snapshot = carried_out(snapshot, decided)
+        effort -= EFFORT_OF_A_PASS + nodes + len(snapshot.running) + EFFORT_OF_A_CLASS * len(snapshot.waiting)
+        if (now := min(_moments(snapshot, decided, job_id), default=inf)) == inf:
+            return Forecast(None, snapshot.running)
+        if effort < 0:
+            return Forecast(None, cut_short=True)
+        snapshot = later(snapshot, now, {one.job.id for one in snapshot.running if one.gone_by(now) <= now})
+        decided = plan(snapshot)
+    return Forecast(snapshot.now)
+
+
+def _moments(snapshot: Snapshot, decided: Plan, job_id: int) -> Iterator[float]:
+    """The times at which a pass could decide otherwise."""
+    now = snapshot.now
+    if decided.releases:
+        yield now
+    if (own := decided.reservations.get(job_id)) and own.ready_at is not None and own.ready_at > now:
+        yield own.ready_at
+    ends = sorted(end for one in snapshot.running if (end := one.gone_by(now)) < inf)
+    yield from ends[len(ends) // ENDS_IN_STEPS :][:1]
+    safe_for = decided.board.min_runtime
+    exposed = (
+        one.started_at + safe_for(one.request.queue) for one in snapshot.running if one.started_at is not None
+    )
+    times = sorted(at for at in exposed if at > now)
+    yield from times[len(times) // ENDS_IN_STEPS :][:1]

@@ -1,0 +1,247 @@
+"""Placeholders for a job that cannot start yet: first for its quota, then on the nodes ready soonest."""
+
+from collections import ChainMap, Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from dataclasses import replace
+from itertools import groupby
+from math import inf
+
+from muster.scheduler.board import Board, Hold
+from muster.scheduler.clearing import Clearance, Clearing
+from muster.scheduler.placement import Placement, place, place_on
+from muster.scheduler.quota import Bound, Tally
+from muster.scheduler.rooms import Room
+from muster.scheduler.snapshot import Job, Reservation, Running, WaitingClass
+from muster.scheduler.variants import Variant
+from muster.scheduler.zones import with_shares
+from muster.specs.quantities import GPU, WHOLE
+from muster.specs.queue_paths import lineage
+
+# Waiting for a job that has a time limit is as nothing beside waiting for one that has none.
+_COST_OF_A_LIMITED_JOB = 1e-6
+
+
+def rooms_without(board: Board, cluster: str, leaving: Iterable[Running]) -> Mapping[str, Room]:
+    free = board.site(cluster).whole.free
+    shares = (share for job in leaving if job.request.cluster == cluster for share in job.shares)
+    return ChainMap(with_shares(free, shares, 1), free)
+
+
+def hold_nodes(
+    board: Board,
+    waiting: WaitingClass,
+    job: Job,
+    clearance: Clearance,
+    ready_at: float | None,
+    *,
+    claim: bool = False,
+) -> Hold:
+    cluster, placement = waiting.request.cluster, clearance.placement
+    now, variant = board.site(cluster).free, placement.variant
+    # If it is known when the busy devices come free, holding those leaves the free ones to others.
+    sign = 1 if ready_at is not None and not claim else -1
+    preferences = {node: tuple(sign * free for free in now[node].devices) for node in placement.nodes}
+    then = rooms_without(board, cluster, clearance.leaving)
+    placement = place_on(then, variant, placement.nodes_by_role, preferences) or placement
+    reservation = Reservation(
+        since=job.reservation.since if job.reservation else board.now,
+        nodes=placement.nodes_by_role,
+        pools=variant.pools,
+        claim=claim,
+        awaits=frozenset(one.job.id for one in clearance.leaving),
+        ready_at=ready_at,
+        held=_held(board, waiting, job, placement),
+    )
+    return Hold(waiting, job, variant, reservation, placement)
+
+
+def _held(board: Board, waiting: WaitingClass, job: Job, placement: Placement) -> int:
+    """Room that is lent still counts as held."""
+    free, held = rooms_without(board, waiting.request.cluster, board.guests(job)), 0
+    left = {node: free[node] for node in placement.nodes}
+    for role, need in placement.variant.roles:
+        for node in placement.nodes_by_role[role.name]:
+            if one := place_on(
+                left, replace(placement.variant, roles=[(role, need)]), {role.name: [node]}, {}
+            ):
+                left[node], held = left[node].plus(one.shares[0], -1), held + 1
+    return held
+
+
+class Reserver:
+    """It sees the board as it is, so the caller first lifts the holds that the job `outranks`."""
+
+    def __init__(
+        self,
+        board: Board,
+        waiting: WaitingClass,
+        job: Job,
+        outranks: Set[int] = frozenset(),
+        spoken_for: Set[str] = frozenset(),
+    ) -> None:
+        self._board, self._waiting, self._job, self._request = board, waiting, job, waiting.request
+        rivals = [hold for key, hold in board.holds.items() if key not in outranks]
+        self._taken_queues = {hold.reservation.queue for hold in rivals} | spoken_for
+        here = [hold for hold in rivals if hold.request.cluster == self._request.cluster]
+        self._taken_pools = {pool for hold in here for pool in hold.reservation.pools}
+
+    def reserve(self, variants: Sequence[Variant]) -> Hold | None:
+        board, request, earlier = self._board, self._request, self._job.reservation
+        lent = Tally(board.guests(self._job))
+        shortages = {variant: board.quota.exceeded(request, variant.usage, lent) for variant in variants}
+        in_quota = [variant for variant in variants if not shortages[variant]]
+        has_turn = [
+            one for one in in_quota if self._taken_pools.isdisjoint(one.pools) and self._has_nodes(one)
+        ]
+        if has_turn and (hold := self._on_timeline(has_turn) or self._without_estimate(has_turn)):
+            return hold
+        for variant in in_quota or variants:
+            # A job that waits for its owner's cap, or like any other for max_jobs, blocks nobody.
+            if any(bound.kind != "queue_max" for bound in shortages[variant]):
+                continue
+            wanted = [bound.queue for bound in shortages[variant][:1]]
+            # Quota that it has gathered stays its own while it waits for the next queue up, or for a pool.
+            kept = [earlier.queue] if earlier and earlier.queue in self._limited(variant) else []
+            queue = max(
+                wanted + kept, key=lambda path: (path not in self._taken_queues, -len(path)), default=""
+            )
+            if not queue or queue in self._taken_queues or not self._has_nodes(variant):
+                continue
+            if hold := self._hold_quota(variant, queue, lent):
+                return hold
+        return None
+
+    def limits_in_hand(self, variants: Sequence[Variant]) -> set[str]:
+        """For a job that got no reservation: the queues of its max, if it lacks only its turn in a pool."""
+        quota, request = self._board.quota, self._request
+        for variant in variants:
+            if (
+                (limited := self._limited(variant))
+                and not quota.exceeded(request, variant.usage)
+                and self._has_nodes(variant)
+            ):
+                return limited
+        return set()
+
+    def _limited(self, variant: Variant) -> set[str]:
+        bounds = self._board.quota.bounds(self._request, variant.usage)
+        return {bound.queue for bound in bounds if bound.kind == "queue_max"}
+
+    def _has_nodes(self, variant: Variant) -> bool:
+        """Nothing is held for a job that waits for a drained node, or for a GPU in use outside Muster."""
+        return self._board.fits_when_vacant(self._request, variant)
+
+    def _gone_by(self, one: Running) -> float:
+        now = self._board.now
+        if one.stop_at is None and one.request.preemption == "anytime" and self._job.id in one.hosts:
+            return min(now + one.job.grace, one.gone_by(now))
+        return one.gone_by(now)
+
+    def _departures(self) -> Iterator[tuple[float, list[Running]]]:
+        """Now, and then each time by which jobs will have left."""
+        yield self._board.now, []
+        ends = sorted(
+            (end, key) for key, one in self._board.running.items() if (end := self._gone_by(one)) < inf
+        )
+        for end, group in groupby(ends, key=lambda pair: pair[0]):
+            yield end, [self._board.running[key] for _, key in group]
+
+    def _hold_quota(self, variant: Variant, queue: str, lent: Tally) -> Hold | None:
+        board, request = self._board, self._request
+        below = lineage(request.queue)[: lineage(request.queue).index(queue) + 1]
+
+        def short(gone: Tally) -> list[Bound]:
+            return [b for b in board.quota.exceeded(request, variant.usage, gone) if b.queue in below]
+
+        if short(Tally(one for one in board.running.values() if not one.is_stuck(board.now))):
+            return None
+        ready_at, gone = None, Tally()
+        for end, jobs in self._departures() if short(gone) else ():
+            for one in jobs:
+                gone.add(one.request, one.usage)
+            if not short(gone):
+                ready_at = end
+                break
+        tasks = request.task_count
+        parts = (tasks * max(bound.left - bound.held, 0) // bound.need for bound in short(lent))
+        since = self._job.reservation.since if self._job.reservation else board.now
+        reservation = Reservation(since=since, queue=queue, ready_at=ready_at, held=min(parts, default=tasks))
+        return Hold(self._waiting, self._job, variant, reservation)
+
+    def _on_timeline(self, variants: Sequence[Variant]) -> Hold | None:
+        """Let jobs leave in the order of their time limits, until the gang fits."""
+        board, request = self._board, self._request
+        site = board.site(request.cluster)
+        free, left = dict(site.free), list[Running]()
+        needs = {need for variant in variants for _, need in variant.roles}
+        zone_of = {node: at for at, zone in enumerate(site.zones(request.within)) for node in zone.free}
+        # Counting is far cheaper than placing, and rules out most moments.
+        fits = {
+            need: Counter(dict(enumerate(z.fit(need) for z in site.zones(request.within)))) for need in needs
+        }
+        touched = set(zone_of.values())
+        for end, jobs in self._departures():
+            left += jobs
+            shares = (share for one in jobs if one.request.cluster == request.cluster for share in one.shares)
+            for node, room in with_shares(free, shares, 1).items():
+                if node in zone_of:
+                    touched.add(zone_of[node])
+                    for need in needs:
+                        fits[need][zone_of[node]] += room.fit(need) - free[node].fit(need)
+                free[node] = room
+            roomy = [
+                variant
+                for variant in variants
+                if any(all(fits[need][at] >= role.replicas for role, need in variant.roles) for at in touched)
+            ]
+            if not roomy:
+                touched.clear()
+                continue
+            gone = Tally(left)
+            allowed = [one for one in roomy if not board.quota.exceeded(request, one.usage, gone)]
+            useful = {node: room for node, room in free.items() if any(map(room.fit, needs))}
+            if placement := allowed and place(site.having(useful), allowed, request.within):
+                hold = hold_nodes(board, self._waiting, self._job, Clearance(left, placement), end)
+                return _awaiting_only_neighbours(hold, left)
+        return None
+
+    def _without_estimate(self, variants: Sequence[Variant]) -> Hold | None:
+        """Wait for few jobs, and change nodes only for fewer still: then the wait is sure to end."""
+        board, earlier = self._board, self._job.reservation
+        able = [one for one in board.running.values() if not one.is_stuck(board.now)]
+        endless = {one.job.id: 1 + one.usage.get(GPU, 0) / WHOLE for one in able if self._gone_by(one) == inf}
+        costs = dict.fromkeys((one.job.id for one in able), _COST_OF_A_LIMITED_JOB) | endless
+        choices = [costs]
+        if earlier and earlier.nodes:
+            choices.insert(
+                0, {key: cost for key, cost in costs.items() if key not in endless or key in earlier.awaits}
+            )
+        found = (Clearing(board, self._request, one).cheapest(variants, spare=False) for one in choices)
+        clearance = min(
+            filter(None, found),
+            key=lambda one: sum(endless.get(job.job.id, 0) for job in one.leaving),
+            default=None,
+        ) or self._on_vacant_nodes(variants, able)
+        if not clearance:
+            return None
+        ready_at = max(map(self._gone_by, clearance.leaving), default=board.now)
+        return hold_nodes(board, self._waiting, self._job, clearance, ready_at if ready_at < inf else None)
+
+    def _on_vacant_nodes(self, variants: Sequence[Variant], able: Sequence[Running]) -> Clearance | None:
+        """For a gang of mixed roles whose fit is too tight for the greedy search."""
+        board, request = self._board, self._request
+        site = board.site(request.cluster).having(rooms_without(board, request.cluster, able))
+        if not (placement := place(site, variants, request.within)):
+            return None
+        return Clearance(_on_nodes(able, request.cluster, placement), placement)
+
+
+def _on_nodes(jobs: Iterable[Running], cluster: str, placement: Placement) -> list[Running]:
+    here = (job for job in jobs if job.request.cluster == cluster)
+    return [job for job in here if any(share.node in placement.nodes for share in job.shares)]
+
+
+def _awaiting_only_neighbours(hold: Hold, left: Iterable[Running]) -> Hold:
+    assert hold.placement is not None
+    awaits = frozenset(job.job.id for job in _on_nodes(left, hold.request.cluster, hold.placement))
+    return replace(hold, reservation=replace(hold.reservation, awaits=awaits))

@@ -1,0 +1,46 @@
+"""GPU models as people type them, and the resources, such as gpu/H100, that count one model."""
+
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+
+MODEL_PREFIX = "gpu/"
+
+
+def _words(model: str) -> list[str]:
+    return re.findall(r"[^\W_]+", model.lower())
+
+
+def check_model(typed: str) -> str:
+    if not _words(typed) or len(typed) > 100 or not typed.isprintable():
+        raise ValueError("Name a GPU model in up to 100 characters, such as A100.")
+    if re.search("[,|]", typed):
+        raise ValueError("Name one GPU model at a time. For a gpu_model, write a list such as [A100, H100].")
+    return typed.strip()
+
+
+@lru_cache(maxsize=4096)
+def model_matches(typed: str, model: str) -> bool:
+    """Whole words only, in any case: A100 matches NVIDIA-A100-SXM4-80GB, and A10 does not."""
+    wanted, words = _words(typed), _words(model)
+    runs = {"".join(words[first:last]) for last in range(len(words) + 1) for first in range(last)}
+    return runs.issuperset(wanted) or "".join(wanted) in runs
+
+
+def model_resource(model: str) -> str:
+    return MODEL_PREFIX + model
+
+
+def model_of(resource: str) -> str | None:
+    return resource.removeprefix(MODEL_PREFIX) if resource.startswith(MODEL_PREFIX) else None
+
+
+def amount_of(usage: Mapping[str, int], resource: str) -> int:
+    """`usage` counts each GPU twice: as `gpu`, and under its model's full name."""
+    if (typed := model_of(resource)) is None:
+        return usage.get(resource, 0)
+    return sum(
+        amount
+        for name, amount in usage.items()
+        if (model := model_of(name)) is not None and model_matches(typed, model)
+    )

@@ -1,0 +1,107 @@
+"""What a tree's settings add up to, and the rules that bind each queue to those above it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from muster.specs.durations import format_duration
+from muster.specs.gpu_models import model_of
+from muster.specs.quantities import GPU, Resources, format_amount, format_figure
+from muster.specs.queue_paths import ancestors, lineage, parent_of
+
+if TYPE_CHECKING:
+    from muster.specs.queues import QueueSettings
+
+Tree = Mapping[str, "QueueSettings"]
+Conflict = tuple[str, str, str]
+"""A queue's path, its key at fault, and why."""
+
+QUOTA_KEYS = ("guaranteed", "max", "user_max")
+_DEFAULTS = {"order": "fair", "min_runtime": 0, "preempt_lower_priority": False}
+INHERITED_KEYS = (*_DEFAULTS, "default_time_limit", "max_time_limit")
+
+
+def inherited(tree: Tree, path: str, key: str) -> Any:
+    """The setting of the nearest queue that has it, from this one upwards."""
+    values = (getattr(tree[above], key) for above in lineage(path))
+    return next((value for value in values if value is not None), _DEFAULTS.get(key))
+
+
+def default_time_limit(tree: Tree, path: str) -> float | None:
+    limits = (inherited(tree, path, "default_time_limit"), inherited(tree, path, "max_time_limit"))
+    return min(filter(None, limits), default=None)
+
+
+def guarantees(tree: Tree) -> dict[str, Resources]:
+    """A parent that names no amount of a resource is guaranteed the sum of its children's."""
+    return {path: dict(below) | tree[path].guaranteed for path, below in _children_guarantees(tree).items()}
+
+
+def _children_guarantees(tree: Tree) -> dict[str, Counter[str]]:
+    sums: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for path in sorted(tree, key=len, reverse=True):
+        sums[parent_of(path)].update(dict(sums[path]) | tree[path].guaranteed)
+    return {path: sums[path] for path in tree}
+
+
+def conflicts(tree: Tree) -> Iterator[Conflict]:
+    yield from _spelled_twice(tree)
+    for path, below in _children_guarantees(tree).items():
+        yield from _guarantee_conflicts(tree, path, below)
+        yield from _limit_conflicts(tree, path)
+
+
+def _spelled_twice(tree: Tree) -> Iterator[Conflict]:
+    """Amounts are compared by name, so one model must have one name."""
+    spellings: dict[str, str] = {}
+    for path, queue in tree.items():
+        for key in QUOTA_KEYS:
+            for resource in getattr(queue, key):
+                if (first := spellings.setdefault(resource.lower(), resource)) != resource:
+                    yield path, f"{key}.{resource}", f"Elsewhere this is written {first}. Write it one way."
+
+
+def _guarantee_conflicts(tree: Tree, path: str, below: Resources) -> Iterator[Conflict]:
+    own = tree[path].guaranteed
+    for resource, amount in below.items():
+        if amount > own.get(resource, amount):
+            message = (
+                f"The queues in {path} are guaranteed {format_amount(resource, amount)} together, but it "
+                f"is guaranteed only {format_figure(resource, own[resource])}. Lower theirs or raise its own."
+            )
+            yield path, f"guaranteed.{resource}", message
+    for resource, amount in (dict(below) | own).items():
+        limits = (
+            (above, limit)
+            for above in lineage(path)
+            for name, limit in tree[above].max.items()
+            if amount > limit and (name == resource or (name == GPU and model_of(resource)))
+        )
+        if exceeded := next(limits, None):
+            above, limit = exceeded
+            who = f"{path} is" if resource in own else f"The queues in {path} are together"
+            message = (
+                f"{who} guaranteed {format_amount(resource, amount)}, but {above} has a max of "
+                f"{format_figure(resource, limit)}. Lower the one or raise the other."
+            )
+            yield path, f"guaranteed.{resource}", message
+
+
+def _limit_conflicts(tree: Tree, path: str) -> Iterator[Conflict]:
+    queue, name = tree[path], path.rpartition(".")[2]
+    for above in ancestors(path):
+        for resource, amount in queue.max.items():
+            if amount > (limit := tree[above].max.get(resource, amount)):
+                message = (
+                    f"{name} has a max of {format_amount(resource, amount)}, but {above} above it has only "
+                    f"{format_figure(resource, limit)}. Lower the one or raise the other."
+                )
+                yield path, f"max.{resource}", message
+    for key in ("default_time_limit", "max_time_limit"):
+        for above in lineage(path):
+            if (longest := tree[above].max_time_limit) and (getattr(queue, key) or 0) > longest:
+                message = (
+                    f"{name} has a {key} of {format_duration(getattr(queue, key))}, but {above} has a "
+                    f"max_time_limit of {format_duration(longest)}. Lower the one or raise the other."
+                )
+                yield path, key, message

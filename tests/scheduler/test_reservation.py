@@ -1,0 +1,223 @@
+import pytest
+
+from tests.scheduler.builders import Timeline, job, node, role
+
+
+def test_only_a_job_that_ends_in_time_is_backfilled_and_the_large_job_starts_by_then():
+    pool = Timeline(node(gpu=8))
+    pool.run(job(gpu=6, limit="60m"), job(gpu=2, limit="20m"))
+    large = pool.submit(job(gpu=8))
+    pool.wait("20m")
+    short, long, endless = pool.submit(job(gpu=1, limit="10m"), job(gpu=1, limit="2h"), job(gpu=1))
+    assert pool.running == {1, short}
+    assert pool.kinds(long)[0] == pool.kinds(endless)[0] == "reservation"
+    pool.wait("40m")
+    assert (pool.running, pool.started_at[large]) == ({large}, 3600)
+
+
+@pytest.mark.parametrize(
+    ("limit", "grace", "starts"), [("59m", 30, True), ("59m", 120, False), ("61m", 0, False)]
+)
+def test_the_grace_has_to_end_in_time_too(limit, grace, starts):
+    pool = Timeline(node(gpu=4))
+    pool.submit(job(gpu=3, limit="1h"), job(gpu=4))
+    assert (pool.submit(job(gpu=1, limit=limit, grace=grace)) in pool.running) is starts
+
+
+def test_a_refused_backfill_does_not_block_a_shorter_job_of_its_class():
+    pool = Timeline(node(gpu=4))
+    pool.submit(job(gpu=3, limit="1h"), job(gpu=4))
+    *_, shortest = pool.submit(*(job(gpu=1, limit=limit) for limit in ("3h", "2h", "4h", "10m")))
+    assert pool.running == {1, shortest}
+
+
+def test_room_that_the_reservation_will_not_need_is_not_held():
+    pool = Timeline(node(gpu=4))
+    pool.submit(job(gpu=3, limit="1h"), job(gpu=2))
+    assert pool.submit(job(gpu=1)) in pool.running
+    pool.wait("1h")
+    assert pool.started_at[2] == 3600
+
+
+def test_without_an_estimate_jobs_of_an_hour_use_the_room_until_the_jobs_in_the_way_end():
+    pool = Timeline(node(gpu=4))
+    endless, large = pool.submit(job(gpu=2), job(gpu=4))
+    _, hourly = pool.submit(job(gpu=1, limit="61m"), job(gpu=1, limit="1h"))
+    assert (pool.running, pool.reserving[large].ready_at) == ({endless, hourly}, None)
+    pool.wait("30m")
+    pool.end(endless)
+    pool.submit(job(gpu=1, limit="1h"))
+    assert pool.running == {hourly}
+    pool.wait("30m")
+    assert pool.running == {large}
+
+
+@pytest.mark.parametrize("limit", [None, "1h", "5h"])
+def test_a_stream_of_small_jobs_does_not_starve_a_gang(limit):
+    pool = Timeline(*(node(f"n{n}", gpu=4) for n in range(3)))
+    pool.run(*[job(gpu=1, limit=limit)] * 12)
+    gang = pool.submit(job(replicas=2, gpu=4))
+    for _ in range(40):
+        pool.wait("2m")
+        pool.submit(job(gpu=1, limit=limit, queue="b", owner="bob"))
+        pool.end(*sorted(pool.running - {gang})[:1])
+    assert gang in pool.running
+
+
+def test_placeholders_are_counted_as_room_comes_free():
+    pool = Timeline(node(gpu=4))
+    small = pool.run(*[job(gpu=1)] * 4)
+    gang, held = pool.submit(job(replicas=4, gpu=1)), []
+    for number in small:
+        held.append(pool.reserving[gang].held)
+        pool.end(number)
+    assert (held, pool.running) == ([0, 1, 2, 3], {gang})
+
+
+def test_one_gang_reserves_in_a_pool_and_other_pools_carry_on():
+    pool = Timeline(node("a", gpu=8, model="A100"), node("h", gpu=8, model="H100"), node("c", cpu=128))
+    a100, h100 = job(replicas=8, gpu=1, models=["A100"]), job(replicas=8, gpu=1, models=["H100"])
+    pool.run(job(gpu=4, models=["A100"]), job(gpu=4, models=["H100"]), job(cpu=100))
+    first, _ = pool.submit(a100, a100)
+    assert pool.submit(job(gpu=1)) in pool.running
+    other_model, no_gpus = pool.submit(h100, job(cpu=128))
+    assert set(pool.reserving) == {first, other_model, no_gpus}
+
+
+def test_two_gangs_under_one_max_never_hold_half_each():
+    pool = Timeline(node("a", gpu=8, model="A100"), node("h", gpu=8, model="H100"), a={"max": {"gpu": 8}})
+    small = pool.run(job(gpu=4, models=["A100"]), job(gpu=4, models=["H100"]))
+    first, second = pool.submit(*(job(replicas=8, gpu=1, models=[model]) for model in ("A100", "H100")))
+    for number in small:
+        assert list(pool.reserving) == [first]
+        assert (pool.reserving[first].queue, pool.reserving[first].nodes) == ("root.a", {})
+        pool.end(number)
+    assert pool.running == {first}
+    pool.end(first)
+    assert pool.running == {second}
+
+
+def test_a_job_that_is_short_of_quota_holds_that_quota_and_nothing_else():
+    pool = Timeline(node(gpu=16), t={"max": {"gpu": 8}}, t_a={"max": {"gpu": 4}})
+    pool.submit(job(gpu=3, queue="t.a"), job(gpu=4, queue="t.a"))
+    _, sibling, stranger = pool.submit(
+        job(gpu=1, queue="t.a"), job(gpu=4, queue="t.b"), job(gpu=9, queue="b")
+    )
+    assert pool.running == {1, sibling, stranger}
+
+
+def test_quota_that_was_gathered_is_kept_while_another_job_has_the_pool():
+    pool = Timeline(node("x", gpu=4), node("y", gpu=4), a={"max": {"gpu": 4}})
+    own, *_ = pool.run(job(gpu=2), job(gpu=2, queue="b"), job(gpu=3, queue="b"))
+    large = pool.submit(job(gpu=4))
+    rival = pool.submit(job(gpu=4, queue="b"))
+    pool.end(own)
+    pool.submit(job(gpu=1))
+    assert (set(pool.reserving), pool.running) == ({large, rival}, {2, 3})
+
+
+def test_a_backfill_in_its_quota_does_not_cost_a_job_its_nodes():
+    pool = Timeline(node(gpu=4), a={"max": {"gpu": 4}})
+    _, large = pool.submit(job(gpu=2, queue="b", limit="2h"), job(gpu=4))
+    pool.run(job(gpu=1, limit="1h"))
+    pool.submit(job(gpu=1, queue="b"))
+    pool.wait("2h")
+    assert pool.running == {large}
+
+
+@pytest.mark.parametrize(
+    ("nodes", "queue", "large"),
+    [
+        pytest.param([node(gpu=8)], {"user_max": {"gpu": 4}}, job(gpu=4), id="its owner's cap"),
+        pytest.param(
+            [node(gpu=4), node("d", gpu=4, up=False)], {}, job(replicas=2, gpu=4), id="a drained node"
+        ),
+        pytest.param([node(gpu=5, external={0: "grace"})], {}, job(gpu=5), id="a GPU in use outside"),
+        pytest.param([node(gpu=8)], {"max": {"gpu": 4}}, job(gpu=5), id="a max that is too low"),
+    ],
+)
+def test_a_job_blocks_nobody_while_it_waits_for(nodes, queue, large):
+    pool = Timeline(*nodes, a=queue)
+    _, _, other = pool.submit(job(gpu=1), large, job(gpu=3, owner="bob"))
+    assert (pool.running, pool.reserving) == ({1, other}, {})
+
+
+@pytest.mark.parametrize(
+    ("newcomer", "takes_over"),
+    [
+        pytest.param(job(gpu=4, priority=1), True, id="a higher priority in its queue"),
+        pytest.param(job(gpu=4, queue="g"), True, id="a job within its guarantee"),
+        pytest.param(job(gpu=4, queue="b", priority=9), False, id="not a priority elsewhere"),
+        pytest.param(job(gpu=4, owner="bob"), False, id="not a user with less usage"),
+    ],
+)
+def test_who_takes_a_reservations_turn(newcomer, takes_over):
+    pool = Timeline(node(gpu=4), g={"guaranteed": {"gpu": 4}}, a={"min_runtime": "9h"})
+    _, holder = pool.submit(job(gpu=2, limit="1h"), job(gpu=4))
+    pool.wait("1m")
+    other = pool.submit(newcomer)
+    assert pool.releases == ([(holder, "preempted", other)] if takes_over else [])
+    pool.wait("1h")
+    assert pool.running == {other if takes_over else holder}
+
+
+def test_a_higher_priority_may_use_held_room_and_the_holder_keeps_its_place():
+    pool = Timeline(node(gpu=4))
+    _, holder = pool.submit(job(gpu=2, limit="1h"), job(gpu=4))
+    pool.run(job(gpu=1, priority=1, limit="3h"))
+    assert (pool.reserving[holder].ready_at, pool.releases) == (3 * 3600 + 30, [])
+
+
+def test_a_reservation_moves_to_the_nodes_that_are_ready_sooner():
+    pool = Timeline(node("x", gpu=4), node("y", gpu=4))
+    _, late, _ = pool.run(job(gpu=4, limit="2h"), job(gpu=2, limit="9h"), job(gpu=2, limit="1h"))
+    large = pool.submit(job(gpu=4))
+    assert pool.reserving[large].nodes == {"worker": ["x"]}
+    pool.end(late)
+    assert (pool.reserving[large].nodes, pool.reserving[large].ready_at) == ({"worker": ["y"]}, 3630)
+
+
+def test_a_drain_moves_a_reservation_or_ends_it():
+    pool = Timeline(node("x", gpu=4), node("y", gpu=4))
+    pool.run(job(gpu=3, limit="1h"), job(gpu=3, limit="2h"))
+    large = pool.submit(job(gpu=4))
+    pool.drain("x")
+    assert pool.reserving[large].nodes == {"worker": ["y"]}
+    pool.drain("y")
+    assert pool.releases == [(large, "cancelled", None)]
+
+
+def test_after_its_timeout_a_gang_gives_others_a_turn_and_then_reserves_again():
+    pool = Timeline(node(gpu=4))
+    _, gang, small = pool.submit(job(gpu=2), job(gpu=4, timeout="30m"), job(gpu=1))
+    pool.wait("29m")
+    assert small not in pool.running
+    pool.wait("1m")
+    assert (pool.releases, pool.reserving, pool.running) == ([(gang, "timed_out", None)], {}, {1, small})
+    pool.wait("5m")
+    assert pool.reserving[gang].since == 35 * 60
+
+
+def test_a_tight_gang_of_mixed_roles_reserves_and_starts():
+    pool = Timeline(node("x", cpu=7), node("y", cpu=7))
+    first, gang = pool.submit(job(cpu=1), job(role("a", 2, cpu=3), role("b", 4, cpu=2)))
+    pool.submit(job(cpu=1))
+    pool.end(first)
+    assert pool.running == {gang}
+
+
+def test_a_gang_reserves_within_one_rack():
+    pool = Timeline(*(node(name, gpu=4, rack=name[0]) for name in ("a1", "a2", "b1", "b2")))
+    pool.run(*(job(gpu=4, limit=limit) for limit in ("1h", "9h", "2h", "3h")))
+    gang = pool.submit(job(replicas=2, gpu=4, within="rack"))
+    assert (pool.reserving[gang].nodes, pool.reserving[gang].ready_at) == ({"worker": ["b1", "b2"]}, 10830)
+
+
+def test_a_job_does_not_overtake_an_older_one_by_being_short_of_quota():
+    pool = Timeline(node(gpu=8), a={"max": {"gpu": 10}})
+    first = pool.run(job(gpu=5))
+    rival, older, _ = pool.submit(job(gpu=6, queue="b"), job(gpu=4), job(gpu=6))
+    assert list(pool.reserving) == [rival]
+    pool.end(first)
+    pool.end(rival)
+    assert older in pool.running

@@ -1,0 +1,26 @@
+import pytest
+
+from muster.specs.gpu_models import amount_of, model_matches
+
+
+@pytest.mark.parametrize(
+    ("typed", "model", "matches"),
+    [
+        ("A100", "NVIDIA-A100-SXM4-80GB", True),
+        ("a100 80gb", "NVIDIA-A100-SXM4-80GB", True),
+        ("A10", "NVIDIA-A100-SXM4-80GB", False),
+        ("A100-40GB", "NVIDIA-A100-SXM4-80GB", False),
+        ("A100", "NVIDIA RTX A1000", False),
+        ("L4", "NVIDIA L40S", False),
+        ("rtx4090", "NVIDIA GeForce RTX 4090", True),
+        ("RTX 4090", "RTX4090", True),
+        ("A100", "", False),
+    ],
+)
+def test_a_model_matches_by_whole_words(typed, model, matches):
+    assert model_matches(typed, model) is matches
+
+
+def test_a_models_amount_is_the_sum_of_those_that_it_matches():
+    usage = {"gpu": 7, "gpu/A100 40GB": 1, "gpu/A100 80GB": 2, "gpu/A10": 4}
+    assert [amount_of(usage, name) for name in ("gpu", "gpu/A100", "gpu/H100")] == [7, 3, 0]
