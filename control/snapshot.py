@@ -4,10 +4,12 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
+from itertools import starmap
 from math import inf
 from typing import Any
 
-from django.db.models import Count, F, FloatField, Min, Q, QuerySet
+from django.db.models import Count, F, Min, Q, QuerySet
 
 from control.world import NodeRow, World
 from jobs.ledger import recent_usage
@@ -144,44 +146,39 @@ def _all_devices(row: NodeRow, kind: str) -> Share:
 def _waiting(
     snapshot: view.Snapshot, jobs: QuerySet[Job], forecast: bool, including: Collection[int]
 ) -> list[view.WaitingClass]:
-    span = F("time_limit") + F("grace")
+    jobs = jobs.alias(span=F("time_limit") + F("grace"))
     totals = list(
-        jobs.values_list("job_class").annotate(Count("pk"), shortest=Min(span, output_field=FloatField()))
+        jobs.values_list("job_class").annotate(Count("pk"), shortest=Min(F("time_limit") + F("grace")))
     )
     whole = forecast and sum(count for _, count, _ in totals) <= MOST_JOBS_FORECAST
-    large = (
-        {} if whole else {class_id: shortest for class_id, count, shortest in totals if count > SMALL_CLASS}
-    )
+    large = {} if whole else {key: shortest or inf for key, count, shortest in totals if count > SMALL_CLASS}
     requests, listing = requests_of([class_id for class_id, _, _ in totals]), Listing(snapshot)
-    # Those that reserve, or that may not, say nothing about the rest of their class.
-    special = Q(state=State.RESERVING) | Q(reserves_after__gt=datetime.fromtimestamp(snapshot.now, UTC))
+    # Those that reserve, that may not, or that have run before say nothing about the rest of their class.
+    now = datetime.fromtimestamp(snapshot.now, UTC)
+    special = Q(state=State.RESERVING) | Q(reserves_after__gt=now) | Q(attempt_count__gt=0)
     listed: defaultdict[int, dict[int, view.Job]] = defaultdict(dict)
     always = jobs.filter(special | Q(pk__in=including) | ~Q(job_class__in=large)) if large else jobs
     for class_id, *fields in always.values_list("job_class", *_JOB_FIELDS):
         listed[class_id][fields[0]] = _job(*fields)
-    plain = jobs.filter(state=State.QUEUED).exclude(special).alias(span=span).order_by("pk")
+    plain = jobs.filter(state=State.QUEUED).exclude(special)
     for class_id, shortest in large.items():
-
-        def fetch(
-            after: int, shorter_than: float | None, most: int, class_id: int = class_id
-        ) -> list[view.Job]:
-            rows = plain.filter(job_class=class_id, pk__gt=after)
-            if shorter_than is not None:
-                rows = rows.filter(span__lt=min(shorter_than, 1e18))
-            return [_job(*fields) for fields in rows.values_list(*_JOB_FIELDS)[:most]]
-
-        listed[class_id] |= {job.id: job for job in listing.jobs(requests[class_id], shortest or inf, fetch)}
-    for row in Reservation.objects.filter(job__in=jobs.filter(state=State.RESERVING)).select_related("job"):
-        of_class = listed[row.job.job_class_id]
-        of_class[row.pk] = of_class[row.pk]._replace(
-            reservation=_reservation(row), gang_timeout=row.job.spec.gang.timeout
-        )
+        fetch = partial(_oldest, plain.filter(job_class=class_id))
+        listed[class_id] |= {job.id: job for job in listing.jobs(requests[class_id], shortest, fetch)}
+    for row in Reservation.objects.select_related("job"):
+        if job := listed[row.job.job_class_id].get(row.pk):
+            reserving = job._replace(reservation=_reservation(row), gang_timeout=row.job.spec.gang.timeout)
+            listed[row.job.job_class_id][row.pk] = reserving
     return [
-        view.WaitingClass(
-            class_id, requests[class_id], count, [job for _, job in sorted(listed[class_id].items())]
-        )
-        for class_id, count, _ in totals
+        view.WaitingClass(key, requests[key], count, [listed[key][job_id] for job_id in sorted(listed[key])])
+        for key, count, _ in totals
     ]
+
+
+def _oldest(jobs: QuerySet[Job], after: int, shorter_than: float | None, most: int) -> list[view.Job]:
+    jobs = jobs.filter(pk__gt=after).order_by("pk")
+    if shorter_than is not None:
+        jobs = jobs.filter(Q(time_limit__isnull=False) if shorter_than == inf else Q(span__lt=shorter_than))
+    return list(starmap(view.Job, jobs.values_list("pk", "time_limit", "grace")[:most]))
 
 
 def _job(

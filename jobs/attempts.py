@@ -102,6 +102,7 @@ def cancel(job: Job, actor: User) -> None:
     if job.state in WAITING:
         reservations.cancel(job, f"{actor.username} cancelled the job", actor=actor, leaves=True)
         transition(job, Move.CANCEL, reason, actor=actor)
+        bus.nudge(bus.Work.SCHEDULE)
     elif attempt := job.attempts.filter(finished_at=None).first():
         if not attempt.outcome:
             decide(attempt, Outcome.CANCELLED, Move.CANCEL, reason)

@@ -4,7 +4,6 @@ from datetime import timedelta
 
 from django.utils import timezone
 
-import bus
 from accounts.models import User
 from jobs.models import Job, Reservation
 from jobs.states import Move, ReleaseCause, State
@@ -61,5 +60,3 @@ def _release(
         record(job, Move.GIVE_WAY, reason, actor=actor)
     else:
         transition(job, Move.GIVE_WAY, reason, actor=actor)
-    if cause != ReleaseCause.REPLACED:
-        bus.nudge(bus.Work.SCHEDULE)

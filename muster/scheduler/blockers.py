@@ -1,18 +1,21 @@
 """Why a request cannot start now, with the numbers."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import cache
 
 from muster.scheduler.board import Board, Hold
 from muster.scheduler.fitting import (
     EmptyPool,
     describe_breach,
-    free_amounts,
+    free_totals,
     most_tasks,
     of_its_models,
-    usable_models,
+    total_for,
 )
 from muster.scheduler.placement import place
 from muster.scheduler.quota import Bound
+from muster.scheduler.rooms import Pool
 from muster.scheduler.snapshot import Request
 from muster.scheduler.variants import Variant
 from muster.scheduler.zones import Site
@@ -24,7 +27,6 @@ from muster.specs.quantities import (
     format_figure,
     format_resources,
 )
-from muster.specs.queue_paths import lineage
 from muster.specs.replies import Blocker
 from muster.specs.wording import name_jobs
 
@@ -36,6 +38,7 @@ class Diagnosis:
 
     def __init__(self, board: Board) -> None:
         self._board, self._empty = board, EmptyPool(board.snapshot)
+        self._totals = cache(lambda cluster: free_totals(board.site(cluster).whole))
         # Classes that differ only in their queue or owner lack the same room.
         self._room: dict[str, list[Blocker]] = {}
 
@@ -64,7 +67,11 @@ class Diagnosis:
             message = f"The cluster {request.cluster} cannot start jobs: {why}."
             return [Blocker(kind="cluster_down", message=message), *blockers]
         if (shape := repr((request.cluster, request.roles, request.within))) not in self._room:
-            self._room[shape] = [] if place(site, variants, request.within) else _lack_of_room(request, site)
+            self._room[shape] = (
+                []
+                if place(site, variants, request.within)
+                else _lack_of_room(request, site, self._totals(request.cluster))
+            )
         blockers += self._room[shape]
         if not self._room[shape] and not blockers and not any(self._is_clear(request, v) for v in variants):
             blockers += [_short_of_quota(request, b) for v in variants for b in self._short(request, v.usage)]
@@ -91,13 +98,9 @@ class Diagnosis:
         limited = {b.queue for variant in variants for b in board.quota.bounds(request, variant.usage)}
         fits = place(board.site(request.cluster), variants, request.within)
         for hold in board.holds.values():
-            paths, highest = lineage(hold.request.queue), hold.reservation.queue
-            in_quota = not limited.isdisjoint(paths[: paths.index(highest) + 1] if highest else paths)
-            here = hold.placement and hold.request.cluster == request.cluster
-            on_nodes = here and (
-                hold.variant.pools & pools or (fits and hold.placement and fits.nodes & hold.placement.nodes)
-            )
-            if hold.job.id != job_id and (in_quota or on_nodes):
+            nodes = hold.nodes_in(request.cluster)
+            on_nodes = (nodes and hold.variant.pools & pools) or (fits and fits.nodes & nodes)
+            if hold.job.id != job_id and (on_nodes or not limited.isdisjoint(hold.queues)):
                 yield hold
         claims = [hold for hold in board.claims.values() if hold.request.cluster == request.cluster]
         yield from [hold for hold in claims if hold.variant.pools & pools][:1]
@@ -136,8 +139,8 @@ def _short_of_quota(request: Request, bound: Bound) -> Blocker:
     )
 
 
-def _lack_of_room(request: Request, site: Site) -> list[Blocker]:
-    lacking = list(_short_of_capacity(request, site)) or [_scattered(request, site)]
+def _lack_of_room(request: Request, site: Site, totals: Counter[str | Pool]) -> list[Blocker]:
+    lacking = list(_short_of_capacity(request, site, totals)) or [_scattered(request, site)]
     # Someone on a GPU is no reason for a job that lacks only memory.
     kinds = [blocker.resource for blocker in lacking if blocker.resource] or list(request.ask)
     blockers = [*_used_outside(request, site, kinds), *lacking]
@@ -148,7 +151,7 @@ def _lack_of_room(request: Request, site: Site) -> list[Blocker]:
 
 
 def _used_outside(request: Request, site: Site, kinds: Sequence[str]) -> Iterator[Blocker]:
-    shared = [node for node in site.cluster.nodes if node.in_service and 0 in node.idle.devices]
+    shared = [node for node in site.cluster.used_outside if node.in_service]
     for kind in kinds:
         taken = [
             (node, device)
@@ -169,10 +172,9 @@ def _used_outside(request: Request, site: Site, kinds: Sequence[str]) -> Iterato
             )
 
 
-def _short_of_capacity(request: Request, site: Site) -> Iterator[Blocker]:
-    rooms = free_amounts(site.whole, usable_models(request, site))
+def _short_of_capacity(request: Request, site: Site, totals: Counter[str | Pool]) -> Iterator[Blocker]:
     for resource in devices_first(request.ask):
-        free = sum(amounts.get(resource, 0) * nodes for amounts, nodes in rooms)
+        free = total_for(request, resource, site, totals)
         if (need := request.ask[resource]) > free:
             has = f"{format_figure(resource, free)}{of_its_models(request, resource)} free"
             yield Blocker(

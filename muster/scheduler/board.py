@@ -1,6 +1,6 @@
 """The pool as it changes during one plan: who has what, and what is held for whom."""
 
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from functools import cache, cached_property
 
@@ -11,11 +11,13 @@ from muster.scheduler.snapshot import Job, Request, Reservation, Running, Snapsh
 from muster.scheduler.variants import Variant, variants_of
 from muster.scheduler.waste import Scorer
 from muster.scheduler.zones import Site, with_shares
-from muster.specs.queue_paths import branch
+from muster.specs.queue_paths import branch, lineage
 from muster.specs.queue_rules import inherited
 
 # While a reservation has no estimate, jobs limited to this may use its room.
 SHORT_JOB = 3600
+
+Bid = tuple[Request, Variant]
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +33,15 @@ class Hold:
     @property
     def request(self) -> Request:
         return self.waiting.request
+
+    @property
+    def queues(self) -> Sequence[str]:
+        """Those whose quota it holds."""
+        paths, highest = lineage(self.request.queue), self.reservation.queue
+        return paths[: paths.index(highest) + 1] if highest else paths
+
+    def nodes_in(self, cluster: str) -> Set[str]:
+        return self.placement.nodes if self.placement and self.request.cluster == cluster else frozenset()
 
     def lends_to(self, request: Request, job: Job, now: float) -> bool:
         ready_at = self.reservation.ready_at
@@ -176,17 +187,30 @@ class Board:
         ready = ((key, hold.reservation.ready_at) for key, hold in self.holds.items())
         return frozenset(key for key, at in ready if at is None or self.now + job.span <= at)
 
-    def outranked_by(self, request: Request) -> frozenset[int]:
-        return frozenset(key for key, hold in self.holds.items() if self.outranks(request, hold))
+    def standings(self, request: Request, variants: Iterable[Variant]) -> dict[frozenset[int], list[Variant]]:
+        """The variants, by the holds that they outrank: a guarantee may cover only one GPU model."""
+        groups: dict[frozenset[int], list[Variant]] = {}
+        for variant in variants:
+            ours = request, variant
+            beaten = (
+                key for key, hold in self.holds.items() if self.outranks(ours, (hold.request, hold.variant))
+            )
+            groups.setdefault(frozenset(beaten), []).append(variant)
+        return groups
 
-    def outranks(self, request: Request, hold: Hold) -> bool:
-        """By a higher priority in the same queue, or by being within a guarantee while it would borrow."""
-        holder, within = hold.request, self.guarantees.within
-        if request.queue == holder.queue:
-            return request.priority > holder.priority
-        if not self.guarantees.covers(request.queue):
-            return False
-        ours = branch(request.queue, holder.queue)
-        return any(within(ours, variant.usage) for variant in self.variants(request)) and not within(
-            branch(holder.queue, request.queue), hold.variant.usage
+    def outranks(self, ours: Bid, theirs: Bid) -> bool:
+        """By a higher priority in the same queue, or by being within a guarantee while they would borrow."""
+        (request, variant), (other, other_variant), within = ours, theirs, self.guarantees.within
+        if request.queue == other.queue:
+            return request.priority > other.priority
+        return (
+            self.guarantees.covers(request.queue)
+            and within(branch(request.queue, other.queue), variant.usage)
+            and not within(branch(other.queue, request.queue), other_variant.usage)
         )
+
+    def challengers(self, bid: Bid) -> Iterator[Bid]:
+        """The waiting classes that outrank it."""
+        requests = (waiting.request for waiting in self.snapshot.waiting)
+        bids = ((request, variant) for request in requests for variant in self.variants(request))
+        return (other for other in bids if self.outranks(other, bid))

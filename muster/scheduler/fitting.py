@@ -1,8 +1,11 @@
 """Why a request could not start even with nothing else running."""
 
+from collections import Counter
+
 from muster.scheduler.guarantees import Breach, Guarantees
 from muster.scheduler.placement import place
 from muster.scheduler.quota import Bound, QuotaBook
+from muster.scheduler.rooms import Pool, pools_with_room
 from muster.scheduler.snapshot import Request, Role, Snapshot
 from muster.scheduler.variants import models_for, need_of, variants_of
 from muster.scheduler.waste import Scorer
@@ -74,19 +77,26 @@ def _over_limit(bound: Bound) -> str:
     )
 
 
-def free_amounts(zone: Zone, models: set[str] | None = None) -> list[tuple[dict[str, int], int]]:
-    """What each distinct room has of each resource, and on how many nodes. GPUs count if of the `models`."""
-    found = []
+def free_totals(zone: Zone) -> Counter[str | Pool]:
+    """By resource, and by pool."""
+    totals: Counter[str | Pool] = Counter()
     for room, nodes in zone.rooms():
-        amounts = {CPU: max(room.cpu, 0), MEMORY: max(room.memory, 0)}
-        for kind, model in room.layout.positions:
-            if kind != GPU or models is None or model in models:
-                amounts[kind] = amounts.get(kind, 0) + room.free_in((kind, model))
-        found.append((amounts, nodes))
-    return found
+        totals[CPU] += max(room.cpu, 0) * nodes
+        totals[MEMORY] += max(room.memory, 0) * nodes
+        for pool in pools_with_room(room.layout, room.devices)[1:]:
+            totals[pool[0]] += (free := room.free_in(pool) * nodes)
+            totals[pool] += free
+    return totals
 
 
-def usable_models(request: Request, site: Site) -> set[str]:
+def total_for(request: Request, resource: str, site: Site, totals: Counter[str | Pool]) -> int:
+    """GPUs count only if of a model that the request could use."""
+    if resource != GPU:
+        return totals[resource]
+    return sum(totals[GPU, model] for model in _usable_models(request, site))
+
+
+def _usable_models(request: Request, site: Site) -> set[str]:
     return {model for role in request.roles if GPU in role.size for model in models_for(role, site.cluster)}
 
 
@@ -101,9 +111,9 @@ def _too_big(request: Request, site: Site) -> Problem:
     for role in request.roles:
         if problem := _task_too_big(role, site, cluster):
             return problem
-    totals = free_amounts(site.whole, usable_models(request, site))
+    totals = free_totals(site.whole)
     for resource in devices_first(request.ask):
-        total = sum(amounts.get(resource, 0) * nodes for amounts, nodes in totals)
+        total = total_for(request, resource, site, totals)
         if (need := request.ask[resource]) > total:
             has = f"{format_figure(resource, total)}{of_its_models(request, resource)}"
             needs = format_amount(resource, need)
@@ -139,9 +149,8 @@ def _task_too_big(role: Role, site: Site, cluster: str) -> Problem | None:
         known = [model for kind, model in site.cluster.pools if kind == GPU and model]
         message = f"No GPU of {cluster} matches {' or '.join(map(quoted, role.gpu_models))}."
         return Problem(f"roles.{role.name}.gpu_model", f"{message} {suggest('', known)}")
-    rooms = [amounts for model in models or [""] for amounts, _ in free_amounts(site.whole, {model})]
     for resource in devices_first(role.size):
-        if role.size[resource] > (largest := max(room.get(resource, 0) for room in rooms)):
+        if role.size[resource] > (largest := _most_on_one_node(site, resource, models)):
             has = f"more than {format_figure(resource, largest)}" if largest else "any"
             if resource == GPU and (role.gpu_models or len(models) > 1):
                 has += " of that model" if role.gpu_models else " of one model"
@@ -151,6 +160,14 @@ def _task_too_big(role: Role, site: Site, cluster: str) -> Problem | None:
                 f"on one node, but no node of {cluster} has {has}.",
             )
     return None
+
+
+def _most_on_one_node(site: Site, resource: str, gpu_models: list[str]) -> int:
+    rooms = [room for room, _ in site.whole.rooms()]
+    if resource in (CPU, MEMORY):
+        return max(room.cpu if resource == CPU else room.memory for room in rooms)
+    models = gpu_models if resource == GPU else [""]
+    return max((room.free_in((resource, model)) for room in rooms for model in models), default=0)
 
 
 def _no_zone_holds(request: Request, site: Site) -> str:

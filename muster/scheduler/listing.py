@@ -2,9 +2,10 @@
 
 import heapq
 from collections.abc import Callable, Sequence
+from functools import cache
 
 from muster.scheduler.board import Board
-from muster.scheduler.fitting import free_amounts
+from muster.scheduler.fitting import free_totals
 from muster.scheduler.planner import MOST_CLAIMS_IN_A_PASS
 from muster.scheduler.preemption import may_displace_others
 from muster.scheduler.snapshot import Job, Request, Snapshot
@@ -19,7 +20,7 @@ Fetch = Callable[[int, float | None, int], Sequence[Job]]
 class Listing:
     def __init__(self, snapshot: Snapshot) -> None:
         self._board = Board(snapshot)
-        self._free: dict[str, dict[str, int]] = {}
+        self._free = cache(lambda cluster: free_totals(self._board.site(cluster).whole))
 
     def jobs(self, request: Request, shortest_span: float, fetch: Fetch) -> list[Job]:
         """A job needs no listing if enough older ones are no longer than it: they would go first."""
@@ -34,13 +35,8 @@ class Listing:
         return listed
 
     def _most_starts(self, request: Request) -> int:
-        if request.cluster not in self._free:
-            total = self._free[request.cluster] = {}
-            for amounts, nodes in free_amounts(self._board.site(request.cluster).whole):
-                for resource, amount in amounts.items():
-                    total[resource] = total.get(resource, 0) + amount * nodes
         by_quota = (bound.left // bound.need for bound in self._board.quota.bounds(request, request.ask))
-        by_room = (self._free[request.cluster].get(name, 0) // need for name, need in request.ask.items())
+        by_room = (self._free(request.cluster)[name] // need for name, need in request.ask.items())
         return min([*by_quota, *by_room], default=UNBOUNDED_STARTS)
 
     def _most_reservations(self, request: Request) -> int:

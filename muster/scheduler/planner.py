@@ -7,12 +7,13 @@ from functools import cached_property
 from math import inf
 from typing import Literal
 
+from muster.scheduler.backfill import Try, find_opening, hosts_among
 from muster.scheduler.blockers import Diagnosis
-from muster.scheduler.board import Board, Hold
+from muster.scheduler.board import Board
 from muster.scheduler.order import Order
 from muster.scheduler.placement import Placement, place_on
-from muster.scheduler.preemption import Eviction, Preemptor, could_preempt
-from muster.scheduler.reservation import Reserver
+from muster.scheduler.preemption import Eviction, Preemptor, could_preempt, find_claim
+from muster.scheduler.reservation import Reserver, find_reservation, limits_in_hand
 from muster.scheduler.rooms import Pool
 from muster.scheduler.snapshot import Job, Reservation, Running, Snapshot, WaitingClass
 from muster.scheduler.variants import Variant
@@ -85,8 +86,7 @@ def plan(snapshot: Snapshot) -> Plan:
 class _Refusals:
     """What one class has been refused. Within a pass room only shrinks, so it need not ask again."""
 
-    views: set[frozenset[int]] = field(default_factory=set)
-    """The sets of holds that it was no use to lift."""
+    tries: set[Try] = field(default_factory=set)
     span: float | None = None
     """The shortest that was refused."""
     placeholders: bool = False
@@ -144,11 +144,7 @@ class _Pass:
         variants = board.permitted_variants(waiting.request)
         apart = [variant for variant in variants if theirs.isdisjoint(variant.pools)]
         board.lift(frozenset())
-        challenged = any(
-            board.outranks(other.request, Hold(waiting, job, variant, Reservation(since=board.now)))
-            for variant in apart
-            for other in board.snapshot.waiting
-        )
+        challenged = any(any(board.challengers((waiting.request, variant))) for variant in apart)
         if not challenged and (self._try_start(waiting, job, apart) or self._try_claim(waiting, job, apart)):
             return
         self._try_reserve(waiting, job, apart)
@@ -175,7 +171,7 @@ class _Pass:
                 board.hold(own)
             else:
                 self._try_reserve(waiting, job, variants)
-        elif not self._try_start(waiting, job, variants, refusals.views):
+        elif not self._try_start(waiting, job, variants, refusals.tries):
             refusals.span = min(job.span, inf if refusals.span is None else refusals.span)
             if refusals.placeholders or self._try_claim(waiting, job, variants):
                 return
@@ -187,36 +183,17 @@ class _Pass:
         waiting: WaitingClass,
         job: Job,
         variants: Sequence[Variant],
-        refused: set[frozenset[int]] | None = None,
+        refused: set[Try] | None = None,
     ) -> bool:
-        """In open room if it can, else in room that is lent, else in that of a job which it outranks."""
         board, request = self._board, waiting.request
-        refused = set() if refused is None else refused
-        outranked = board.outranked_by(request)
-        lenders = board.lenders(request, job) - outranked
-        for lifted in (frozenset[int](), lenders, lenders | outranked):
-            if lifted in refused:
-                continue
-            board.lift(lifted)
-            if placement := board.find(request, job, variants):
-                self._start(waiting, job, placement, self._hosts(waiting, placement, lifted & lenders))
-                self._displace(lifted & outranked, job)
-                return True
-            refused.add(lifted)
-        return False
-
-    def _hosts(self, waiting: WaitingClass, placement: Placement, lenders: Set[int]) -> frozenset[int]:
-        """Those of the lenders whose nodes or quota the job does use."""
-        board, request = self._board, waiting.request
-        bounds = list(board.quota.bounds(request, placement.variant.usage))
-
-        def is_host(hold: Hold) -> bool:
-            shared = hold.placement and hold.request.cluster == request.cluster and hold.placement.nodes
-            board.lift(lenders - {hold.job.id})
-            tight = bounds and board.quota.exceeded(request, placement.variant.usage)
-            return bool(tight or (shared and not placement.nodes.isdisjoint(shared)))
-
-        return frozenset(job_id for job_id in sorted(lenders) if is_host(board.holds[job_id]))
+        if not (
+            opening := find_opening(board, request, job, variants, set() if refused is None else refused)
+        ):
+            return False
+        placement, lenders, outranked = opening
+        self._start(waiting, job, placement, hosts_among(board, request, placement, lenders))
+        self._displace(outranked, job)
+        return True
 
     def _start(
         self, waiting: WaitingClass, job: Job, placement: Placement, hosts: frozenset[int] = frozenset()
@@ -244,16 +221,9 @@ class _Pass:
         board, request = self._board, waiting.request
         if self._new_claims >= MOST_CLAIMS_IN_A_PASS or not could_preempt(board, request, job):
             return False
-        preemptor = Preemptor(board, waiting, job)
-        board.lift(lifted := board.outranked_by(request))
-        planned = preemptor.plan(variants)
-        # Inside a queue, one job may replace another even in held room, if no known start gets later.
-        if not planned and (unharmed := board.unharmed_by(job) - lifted):
-            board.lift(lifted := lifted | unharmed)
-            planned = preemptor.plan(variants, only_swap=True)
-        if not planned:
+        if not (found := find_claim(board, waiting, job, variants)):
             return False
-        claim, evictions = planned
+        claim, evictions, lifted = found
         for eviction in evictions:
             board.evict(board.running[eviction.victim])
         board.hold(claim)
@@ -269,13 +239,11 @@ class _Pass:
         if job.reservation and job.gang_timeout and board.now >= job.reservation.since + job.gang_timeout:
             self._releases[job.id] = Release("timed_out")
             return False
-        board.lift(outranked := board.outranked_by(waiting.request))
-        reserver = Reserver(
-            board, waiting, job, outranked, frozenset() if job.reservation else self._spoken_for
-        )
-        if not (hold := reserver.reserve(variants)):
-            self._spoken_for |= reserver.limits_in_hand(variants)
+        spoken_for = frozenset() if job.reservation else self._spoken_for
+        if not (found := find_reservation(board, waiting, job, variants, spoken_for)):
+            self._spoken_for |= limits_in_hand(board, waiting.request, variants)
             return False
+        hold, outranked = found
         board.hold(hold)
         self._displace(outranked, job)
         return True

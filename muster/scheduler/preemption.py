@@ -45,6 +45,23 @@ def could_preempt(board: Board, request: Request, job: Job) -> bool:
     return bool(has_claim or board.guests(job)) or may_displace_others(board, request)
 
 
+def find_claim(
+    board: Board, waiting: WaitingClass, job: Job, variants: Sequence[Variant]
+) -> tuple[Hold, list[Eviction], frozenset[int]] | None:
+    """The claim, its victims, and the holds whose room it may have taken."""
+    preemptor = Preemptor(board, waiting, job)
+    for outranked, group in board.standings(waiting.request, variants).items():
+        board.lift(outranked)
+        if claim := preemptor.plan(group):
+            return *claim, outranked
+        # Inside a queue, one job may replace another even in held room, if no known start gets later.
+        if (unharmed := outranked | board.unharmed_by(job)) != outranked:
+            board.lift(unharmed)
+            if claim := preemptor.plan(group, only_swap=True):
+                return *claim, unharmed
+    return None
+
+
 class Preemptor:
     def __init__(self, board: Board, waiting: WaitingClass, job: Job) -> None:
         self._board, self._waiting, self._job, self._request = board, waiting, job, waiting.request

@@ -11,7 +11,7 @@ from muster.scheduler.clearing import Clearance, Clearing
 from muster.scheduler.placement import Placement, place, place_on
 from muster.scheduler.quota import Bound, Tally
 from muster.scheduler.rooms import Room
-from muster.scheduler.snapshot import Job, Reservation, Running, WaitingClass
+from muster.scheduler.snapshot import Job, Request, Reservation, Running, WaitingClass
 from muster.scheduler.variants import Variant
 from muster.scheduler.zones import with_shares
 from muster.specs.quantities import GPU, WHOLE
@@ -68,6 +68,44 @@ def _held(board: Board, waiting: WaitingClass, job: Job, placement: Placement) -
     return held
 
 
+def find_reservation(
+    board: Board, waiting: WaitingClass, job: Job, variants: Sequence[Variant], spoken_for: Set[str]
+) -> tuple[Hold, frozenset[int]] | None:
+    """The hold, and the holds whose turn or room it may have taken."""
+    for beaten, group in board.standings(waiting.request, variants).items():
+        outranked = frozenset(
+            key for key in beaten if _would_keep(board, waiting.request, group, board.holds[key])
+        )
+        board.lift(outranked)
+        if hold := Reserver(board, waiting, job, outranked, spoken_for).reserve(group):
+            return hold, outranked
+    return None
+
+
+def _would_keep(board: Board, request: Request, variants: Sequence[Variant], hold: Hold) -> bool:
+    """A priority does not take a turn that it would lose and the holder would not: turns would go round."""
+    challengers = (other for variant in variants for other in board.challengers((request, variant)))
+    holder = hold.request, hold.variant
+    return request.queue != hold.request.queue or all(board.outranks(other, holder) for other in challengers)
+
+
+def limits_in_hand(board: Board, request: Request, variants: Sequence[Variant]) -> set[str]:
+    """For a job that got no reservation: the queues of its max, if it lacks only its turn in a pool."""
+    for variant in variants:
+        limited = _limited(board, request, variant)
+        if (
+            limited
+            and not board.quota.exceeded(request, variant.usage)
+            and board.fits_when_vacant(request, variant)
+        ):
+            return limited
+    return set()
+
+
+def _limited(board: Board, request: Request, variant: Variant) -> set[str]:
+    return {bound.queue for bound in board.quota.bounds(request, variant.usage) if bound.kind == "queue_max"}
+
+
 class Reserver:
     """It sees the board as it is, so the caller first lifts the holds that the job `outranks`."""
 
@@ -101,7 +139,7 @@ class Reserver:
                 continue
             wanted = [bound.queue for bound in shortages[variant][:1]]
             # Quota that it has gathered stays its own while it waits for the next queue up, or for a pool.
-            kept = [earlier.queue] if earlier and earlier.queue in self._limited(variant) else []
+            kept = [earlier.queue] if earlier and earlier.queue in _limited(board, request, variant) else []
             queue = max(
                 wanted + kept, key=lambda path: (path not in self._taken_queues, -len(path)), default=""
             )
@@ -110,22 +148,6 @@ class Reserver:
             if hold := self._hold_quota(variant, queue, lent):
                 return hold
         return None
-
-    def limits_in_hand(self, variants: Sequence[Variant]) -> set[str]:
-        """For a job that got no reservation: the queues of its max, if it lacks only its turn in a pool."""
-        quota, request = self._board.quota, self._request
-        for variant in variants:
-            if (
-                (limited := self._limited(variant))
-                and not quota.exceeded(request, variant.usage)
-                and self._has_nodes(variant)
-            ):
-                return limited
-        return set()
-
-    def _limited(self, variant: Variant) -> set[str]:
-        bounds = self._board.quota.bounds(self._request, variant.usage)
-        return {bound.queue for bound in bounds if bound.kind == "queue_max"}
 
     def _has_nodes(self, variant: Variant) -> bool:
         """Nothing is held for a job that waits for a drained node, or for a GPU in use outside Muster."""

@@ -62,6 +62,10 @@ class Cluster:
         return {node.name: node for node in self.nodes}
 
     @cached_property
+    def used_outside(self) -> list[Node]:
+        return [node for node in self.nodes if 0 in node.idle.devices]
+
+    @cached_property
     def pools(self) -> list[Pool]:
         layouts = dict.fromkeys(node.layout for node in self.nodes)
         return list(dict.fromkeys(pool for layout in layouts for pool in layout.positions))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from muster.scheduler.backfill import find_opening
 from muster.scheduler.board import SHORT_JOB, Board
 from muster.scheduler.snapshot import Job, Request, Role
 from muster.specs.durations import format_duration
@@ -42,10 +43,8 @@ class _Suggestions:
             yield smaller
 
     def _starts(self, request: Request, job: Job | None = None) -> bool:
-        board, job = self._board, job or self._job
-        variants = board.permitted_variants(request)
-        board.lift(board.lenders(request, job) | board.outranked_by(request))
-        return board.find(request, job, variants) is not None
+        variants = self._board.permitted_variants(request)
+        return find_opening(self._board, request, job or self._job, variants, set()) is not None
 
     def _longest_limit(self) -> float | None:
         board, job = self._board, self._job

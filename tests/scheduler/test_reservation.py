@@ -221,3 +221,14 @@ def test_a_job_does_not_overtake_an_older_one_by_being_short_of_quota():
     pool.end(first)
     pool.end(rival)
     assert older in pool.running
+
+
+def test_turns_do_not_go_round_between_priorities_and_guarantees():
+    safe = {"guaranteed": {"gpu": 1}}
+    pool = Timeline(node(gpu=4), a=safe, b=safe, c={"min_runtime": "9h"})
+    pool.run(job(gpu=4, queue="c"))
+    for queue in "ab":
+        pool.submit(job(gpu=1, queue=queue))
+        pool.submit(job(gpu=4, queue=queue, priority=1))
+    pool.step()
+    assert [pool.step().releases for _ in range(4)] == [{}] * 4

@@ -1,0 +1,157 @@
+"""The Django side of `benchmarks.plan`: a full pool with a long queue, and one pass over it."""
+
+import json
+import logging
+import random
+import sys
+import time
+import tracemalloc
+from collections.abc import Callable, Sequence
+from itertools import islice, product
+from typing import Any
+from unittest.mock import patch
+
+from django.core.management import call_command
+from django.db import transaction
+from django.db.models import F
+from django.utils import timezone
+
+from accounts.models import User
+from clusters.models import Cluster
+from control import configure, scheduling
+from control.committing import commit_plan
+from control.observer import Observer
+from control.quotas import replace_tree
+from control.snapshot import take_snapshot
+from control.submit import submit
+from control.world import World
+from jobs.models import Allocation, Attempt, Job, Reservation
+from jobs.states import PLACED, WAITING, State
+from muster.scheduler import plan
+from server import celery_app  # noqa: F401  Its broker is in memory, and takes the pass's nudges.
+
+SHAPES = 100
+STARTS = 1000
+MOST_TRIALS = 6
+TEAMS = 10
+WAITING_FOR_EACH_NODE = 10
+NODE = {"cpu": 128, "memory": "1Ti", "gpu": 8}
+LIMITS = ("1h", "4h", "12h", "1d", "3d", 0)
+
+
+def shapes() -> list[dict[str, Any]]:
+    """One to four tasks of one to four GPUs, with several amounts of CPU and memory for each GPU."""
+    sizes = product((2, 4, 6, 8, 12), (16, 32, 64, 96), ((1, 1), (1, 2), (2, 1), (1, 4), (4, 1)))
+    return [
+        {"replicas": replicas, "resources": {"gpu": gpus, "cpu": cpu * gpus, "memory": f"{memory * gpus}Gi"}}
+        for cpu, memory, (replicas, gpus) in islice(sizes, SHAPES)
+    ]
+
+
+def document(shape: int, roles: dict[str, Any], limit: object) -> dict[str, Any]:
+    queue = f"team{shape % TEAMS}"
+    return {"name": "job", "command": "true", "queue": queue, "time_limit": limit, "roles": {"worker": roles}}
+
+
+def submit_models(users: Sequence[User]) -> list[dict[str, Any]]:
+    """One real submit for each shape and limit. A shape belongs to one user, so it is one class."""
+    for team, user in enumerate(users):
+        own = [(shape, roles) for shape, roles in enumerate(shapes()) if shape % TEAMS == team]
+        submit([document(shape, roles, limit) for shape, roles in own for limit in LIMITS], user)
+    return [dict(row, id=None) for row in Job.objects.values()]
+
+
+def add_copies(models: Sequence[dict[str, Any]], total: int, chance: random.Random) -> None:
+    more = total - Job.objects.filter(state__in=WAITING).count()
+    Job.objects.bulk_create(Job(**model) for model in chance.choices(models, k=more))
+
+
+def fill(nodes: int) -> dict[str, int]:
+    """The scheduler fills the pool, and then jobs all over it end, to leave room for the starts."""
+    call_command("migrate", verbosity=0)
+    admin, chance = configure.ensure_admin_and_queue(), random.Random(0)
+    declared = [{"name": "n", "count": nodes, "resources": NODE}]
+    configure.configure_clusters(
+        {"clusters": [{"name": "pool", "submitter": "simulated", "nodes": declared}]}
+    )
+    Observer(Cluster.objects.get()).look()
+    share = nodes * 8 // TEAMS
+    teams = [
+        {"name": f"team{n}", "guaranteed": {"gpu": share // 2}, "max": {"gpu": 2 * share}}
+        for n in range(TEAMS)
+    ]
+    replace_tree({"queues": teams}, actor=admin)
+    users = [User.objects.create_user(f"user{n}") for n in range(TEAMS)]
+    models = submit_models(users)
+    add_copies(models, nodes * 4, chance)
+    scheduling.run_passes()
+    Attempt.objects.update(started_at=F("placed_at"), launched_at=F("placed_at"), due_at=None)
+    Job.objects.filter(state=State.STARTING).update(state=State.RUNNING)
+    add_copies(models, nodes * WAITING_FOR_EACH_NODE, chance)
+    running = list(Job.objects.filter(state=State.RUNNING).values_list("pk", flat=True))
+    chance.shuffle(running)
+    # How many start depends on their sizes, so the room for them is found by trial.
+    ended, trials = STARTS, dict[int, int]()
+    while ended not in trials and len(trials) < MOST_TRIALS:
+        trials[ended] = starts_after_ending(running[:ended])
+        ended = min(round(ended * 1.005 * STARTS / max(trials[ended], 1)), len(running))
+    end(running[: min(trials, key=lambda ended: (trials[ended] < STARTS, abs(trials[ended] - STARTS)))])
+    return {
+        "nodes": nodes,
+        "running": Job.objects.filter(state__in=PLACED).count(),
+        "waiting": Job.objects.filter(state__in=WAITING).count(),
+        "shapes": Job.objects.filter(state__in=WAITING).values("job_class").distinct().count(),
+    }
+
+
+def end(job_ids: Sequence[int]) -> None:
+    now = timezone.now()
+    Allocation.objects.filter(job__in=job_ids).update(released_at=now)
+    Attempt.objects.filter(job__in=job_ids).update(finished_at=now, cleaned=True)
+    Job.objects.filter(pk__in=job_ids).update(state=State.SUCCEEDED, finished_at=now)
+
+
+@transaction.atomic
+def starts_after_ending(job_ids: Sequence[int]) -> int:
+    end(job_ids)
+    starts = len(plan(take_snapshot(World.load())).starts)
+    transaction.set_rollback(True)
+    return starts
+
+
+def timed() -> dict[str, float]:
+    marks: list[float] = []
+
+    def marked(step: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*arguments: Any) -> Any:
+            marks.append(time.perf_counter())
+            return step(*arguments)
+
+        return run
+
+    with (
+        patch("control.scheduling.plan", marked(plan)),
+        patch("control.scheduling.commit_plan", marked(commit_plan)),
+    ):
+        marked(scheduling.run_passes)()
+    began, planning, committing, ended = *marks, time.perf_counter()
+    return {
+        "seconds": ended - began,
+        "snapshot_seconds": planning - began,
+        "plan_seconds": committing - planning,
+        "commit_seconds": ended - committing,
+        "starts": Job.objects.filter(state=State.STARTING).count(),
+        "reservations": Reservation.objects.count(),
+    }
+
+
+def weighed() -> dict[str, float]:
+    tracemalloc.start()
+    scheduling.run_passes()
+    return {"peak_mib": round(tracemalloc.get_traced_memory()[1] / 2**20, 1)}
+
+
+def main() -> None:
+    logging.disable(logging.INFO)
+    step, *arguments = sys.argv[1:]
+    print(json.dumps(fill(int(*arguments)) if step == "fill" else timed() if step == "time" else weighed()))
