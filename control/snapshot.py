@@ -27,7 +27,7 @@ SMALL_CLASS = 16
 # To forecast a start, every waiting job has to be read. With more than these there is no forecast.
 MOST_JOBS_FORECAST = 5000
 
-_JOB_FIELDS = ("pk", "time_limit", "grace", "avoid_nodes", "reserves_after")
+_JOB_FIELDS = ("pk", "time_limit", "grace", "avoid_nodes", "reserves_after", "lost_a_node")
 
 
 def take_snapshot(world: World, *, forecast: bool = False, including: Collection[int] = ()) -> view.Snapshot:
@@ -182,9 +182,16 @@ def _oldest(jobs: QuerySet[Job], after: int, shorter_than: float | None, most: i
 
 
 def _job(
-    job_id: int, time_limit: float | None, grace: float, avoid: Sequence[str], reserves_after: datetime | None
+    job_id: int,
+    time_limit: float | None,
+    grace: float,
+    avoid: Sequence[str],
+    reserves_after: datetime | None,
+    lost_a_node: bool,
 ) -> view.Job:
-    return view.Job(job_id, time_limit, grace, frozenset(avoid), _seconds(reserves_after) or -inf)
+    return view.Job(
+        job_id, time_limit, grace, frozenset(avoid), _seconds(reserves_after) or -inf, lost_a_node
+    )
 
 
 def _reservation(row: Reservation) -> view.Reservation:

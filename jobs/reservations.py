@@ -31,9 +31,7 @@ def cancel(job: Job, why: str, *, actor: User | None = None, leaves: bool = Fals
 
 
 def preempt(job: Job, by: int | None) -> None:
-    _release(
-        job, ReleaseCause.PREEMPTED, f"preempted by job {by}, which has a higher priority or a guarantee"
-    )
+    _release(job, ReleaseCause.PREEMPTED, f"preempted by job {by}, which goes first")
 
 
 def time_out(job: Job, pause: float) -> None:

@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from control.backends import close_submitters
+from tests.clock import Clock
 from tests.documents import cluster
 from tests.leftovers import stop_local_tasks
 from tests.nvml import cards, outsider  # noqa: F401
@@ -60,3 +61,8 @@ def needs():
         return found
 
     return find
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    return Clock(monkeypatch)

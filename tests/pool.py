@@ -15,6 +15,7 @@ from control import configure, driver, scheduling
 from control.backends import submitter_for
 from control.invariants import violations
 from control.observer import Observer
+from jobs.models import Event
 from tests.waiting import eventually
 
 
@@ -49,6 +50,12 @@ class Caller:
 
     def job(self, job_id):
         return self.get(f"jobs/{job_id}/")
+
+    def state(self, job_id):
+        return self.get(f"jobs/{job_id}/?explain=false")["state"]
+
+    def events(self, job_id):
+        return self.get(f"jobs/{job_id}/events/")["results"]
 
     def cancel(self, job_id):
         return self.ok("POST", f"jobs/{job_id}/cancel/")
@@ -105,11 +112,20 @@ class Pool:
             stage()
             assert violations() == []
 
+    def settle(self):
+        """Step until nothing more happens without time passing."""
+        seen = None
+        while seen != (seen := Event.objects.count()):
+            self.step()
+
+    def states(self, *job_ids):
+        return [self.admin.state(job_id) for job_id in job_ids]
+
     def until(self, condition, explain=lambda: ""):
         return eventually(lambda: self.step() or condition(), explain)
 
     def reach(self, job_id, state):
-        self.until(lambda: self.admin.job(job_id)["state"] == state, lambda: self.admin.job(job_id))
+        self.until(lambda: self.admin.state(job_id) == state, lambda: self.admin.job(job_id))
         return self.admin.job(job_id)
 
     def run(self, document, state="succeeded"):

@@ -111,6 +111,11 @@ class Migration(migrations.Migration):
         ),
         migrations.AddField(
             model_name="job",
+            name="lost_a_node",
+            field=models.BooleanField(default=False, help_text="That is why its last attempt ended."),
+        ),
+        migrations.AddField(
+            model_name="job",
             name="reserves_after",
             field=models.DateTimeField(help_text="After a gang timeout, others have a turn.", null=True),
         ),

@@ -22,7 +22,7 @@ def find_opening(
     board: Board, request: Request, job: Job, variants: Sequence[Variant], refused: set[Try]
 ) -> Opening | None:
     """What fails is added to `refused`, and what is in it is not tried."""
-    standings, nobody = board.standings(request, variants), frozenset[int]()
+    standings, nobody = board.standings(request, job, variants), frozenset[int]()
     # A job that outranks a holder is not its guest, and is not stopped for it.
     lenders = board.lenders(request, job).difference(*standings)
     views = [(nobody, nobody, variants), (lenders, nobody, variants)]

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from functools import cache, cached_property
+from operator import attrgetter
+from typing import NamedTuple
 
 from muster.scheduler.guarantees import Guarantees
 from muster.scheduler.placement import Placement, place
@@ -17,7 +19,11 @@ from muster.specs.queue_rules import inherited
 # While a reservation has no estimate, jobs limited to this may use its room.
 SHORT_JOB = 3600
 
-Bid = tuple[Request, Variant]
+
+class Bid(NamedTuple):
+    request: Request
+    job: Job
+    variant: Variant
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +39,10 @@ class Hold:
     @property
     def request(self) -> Request:
         return self.waiting.request
+
+    @property
+    def bid(self) -> Bid:
+        return Bid(self.request, self.job, self.variant)
 
     @property
     def queues(self) -> Sequence[str]:
@@ -187,30 +197,41 @@ class Board:
         ready = ((key, hold.reservation.ready_at) for key, hold in self.holds.items())
         return frozenset(key for key, at in ready if at is None or self.now + job.span <= at)
 
-    def standings(self, request: Request, variants: Iterable[Variant]) -> dict[frozenset[int], list[Variant]]:
+    def standings(
+        self, request: Request, job: Job, variants: Iterable[Variant]
+    ) -> dict[frozenset[int], list[Variant]]:
         """The variants, by the holds that they outrank: a guarantee may cover only one GPU model."""
         groups: dict[frozenset[int], list[Variant]] = {}
         for variant in variants:
-            ours = request, variant
-            beaten = (
-                key for key, hold in self.holds.items() if self.outranks(ours, (hold.request, hold.variant))
-            )
+            ours = Bid(request, job, variant)
+            beaten = (key for key, hold in self.holds.items() if self.outranks(ours, hold.bid))
             groups.setdefault(frozenset(beaten), []).append(variant)
         return groups
 
     def outranks(self, ours: Bid, theirs: Bid) -> bool:
-        """By a higher priority in the same queue, or by being within a guarantee while they would borrow."""
-        (request, variant), (other, other_variant), within = ours, theirs, self.guarantees.within
-        if request.queue == other.queue:
-            return request.priority > other.priority
-        return (
-            self.guarantees.covers(request.queue)
-            and within(branch(request.queue, other.queue), variant.usage)
-            and not within(branch(other.queue, request.queue), other_variant.usage)
-        )
+        """Whether it may take their turn."""
+        queue, other, within = ours.request.queue, theirs.request.queue, self.guarantees.within
+        if queue != other:
+            return (
+                self.guarantees.covers(queue)
+                and within(branch(queue, other), ours.variant.usage)
+                and not within(branch(other, queue), theirs.variant.usage)
+            )
+        if ours.request.priority != theirs.request.priority:
+            return ours.request.priority > theirs.request.priority
+        # It was running when the newer job reserved, and could not have had the turn.
+        return ours.job.lost_a_node and ours.job.id < theirs.job.id
 
     def challengers(self, bid: Bid) -> Iterator[Bid]:
         """The waiting classes that outrank it."""
-        requests = (waiting.request for waiting in self.snapshot.waiting)
-        bids = ((request, variant) for request in requests for variant in self.variants(request))
-        return (other for other in bids if self.outranks(other, bid))
+        return (other for other in self._bids if self.outranks(other, bid))
+
+    @cached_property
+    def _bids(self) -> list[Bid]:
+        """The strongest of each class."""
+        return [
+            Bid(waiting.request, max(waiting.jobs, key=attrgetter("lost_a_node")), variant)
+            for waiting in self.snapshot.waiting
+            if waiting.jobs
+            for variant in self.variants(waiting.request)
+        ]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from math import inf
+from math import ceil, inf
 
 from muster.scheduler.board import Board
 from muster.scheduler.forecast import Forecast, forecast
@@ -10,6 +10,7 @@ from muster.scheduler.order import Order
 from muster.scheduler.planner import Plan, plan
 from muster.scheduler.snapshot import Job, Request, Snapshot, WaitingClass
 from muster.scheduler.suggestions import suggest_start
+from muster.specs.durations import format_duration
 from muster.specs.queue_paths import branch
 from muster.specs.replies import Blocker
 from muster.specs.wording import MOST_JOBS_NAMED, name_jobs
@@ -44,6 +45,10 @@ def explain(snapshot: Snapshot, job_id: int, decided: Plan | None = None) -> Exp
     reservation = decided.reservations.get(job_id)
     if not reservation and (ahead := _ahead(decided, waiting, job)):
         blockers = [*(blocker for blocker in blockers if blocker.kind != "behind"), ahead]
+    if job.reserves_after > snapshot.now:
+        left = format_duration(ceil(job.reserves_after - snapshot.now))
+        message = f"Its reservation timed out, so others have a turn before it reserves again in {left}."
+        blockers = [*blockers, Blocker(kind="backoff", message=message)]
     future = forecast(snapshot, decided, job_id)
     starts_at = future.starts_at
     if future.cut_short and reservation and reservation.nodes:

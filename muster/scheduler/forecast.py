@@ -95,6 +95,7 @@ def _moments(snapshot: Snapshot, decided: Plan, job_id: int) -> Iterator[float]:
         yield now
     if (own := decided.reservations.get(job_id)) and own.ready_at is not None and own.ready_at > now:
         yield own.ready_at
+    yield from (job.reserves_after for _, job in snapshot.waiting_jobs() if job.reserves_after > now)
     ends = sorted(end for one in snapshot.running if (end := one.gone_by(now)) < inf)
     yield from ends[len(ends) // ENDS_IN_STEPS :][:1]
     safe_for = decided.board.min_runtime

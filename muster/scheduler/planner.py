@@ -9,7 +9,7 @@ from typing import Literal
 
 from muster.scheduler.backfill import Try, find_opening, hosts_among
 from muster.scheduler.blockers import Diagnosis
-from muster.scheduler.board import Board
+from muster.scheduler.board import Bid, Board
 from muster.scheduler.order import Order
 from muster.scheduler.placement import Placement, place_on
 from muster.scheduler.preemption import Eviction, Preemptor, could_preempt, find_claim
@@ -107,9 +107,17 @@ class _Pass:
 
     def run(self) -> Plan:
         board = self._board
-        holders = sorted(
+        everyone = sorted(
             (pair for pair in board.snapshot.waiting_jobs() if pair[1].reservation), key=_seniority
         )
+        # While a cluster does not answer, as after a restart, its jobs hold nothing but keep their turn.
+        holders = [pair for pair in everyone if not board.snapshot.clusters[pair[0].request.cluster].outage]
+        paused = {
+            job.id: job
+            for waiting, job in everyone
+            if board.snapshot.clusters[waiting.request.cluster].outage
+        }
+        self._settled |= paused.keys()
         claimants = [(waiting, job) for waiting, job in holders if job.reservation and job.reservation.claim]
         for waiting, job in claimants:
             self._renew_claim(waiting, job)
@@ -119,10 +127,12 @@ class _Pass:
         for waiting, job in self._order.turns(self._wants_turn):
             self._take_turn(waiting, job)
         board.lift(frozenset())
-        holds = board.claims | board.holds
-        lost = (job.id for _, job in holders if job.id not in holds and job.id not in board.running)
+        reservations = {job_id: hold.reservation for job_id, hold in (board.claims | board.holds).items()}
+        reservations |= {
+            job.id: job.reservation for job in paused.values() if job.reservation and not self._times_out(job)
+        }
+        lost = (job.id for _, job in everyone if job.id not in reservations and job.id not in board.started)
         releases = {job_id: self._releases.get(job_id, Release("cancelled")) for job_id in lost}
-        reservations = {job_id: hold.reservation for job_id, hold in holds.items()}
         return Plan(self._starts, self._evictions, reservations, releases, board)
 
     def _renew_claim(self, waiting: WaitingClass, job: Job) -> None:
@@ -144,7 +154,7 @@ class _Pass:
         variants = board.permitted_variants(waiting.request)
         apart = [variant for variant in variants if theirs.isdisjoint(variant.pools)]
         board.lift(frozenset())
-        challenged = any(any(board.challengers((waiting.request, variant))) for variant in apart)
+        challenged = any(any(board.challengers(Bid(waiting.request, job, variant))) for variant in apart)
         if not challenged and (self._try_start(waiting, job, apart) or self._try_claim(waiting, job, apart)):
             return
         self._try_reserve(waiting, job, apart)
@@ -210,7 +220,7 @@ class _Pass:
                     Member(role=role.name, index=index, node=share.node, size=role.size, devices=devices)
                 )
                 shares.append(share)
-        started = job._replace(reservation=None)
+        started = job._replace(reservation=None, lost_a_node=False)
         running = Running(started, request, shares, placement.variant.usage, board.now, hosts=hosts)
         board.start(running)
         self._order.note_start(request)
@@ -236,8 +246,7 @@ class _Pass:
 
     def _try_reserve(self, waiting: WaitingClass, job: Job, variants: Sequence[Variant]) -> bool:
         board = self._board
-        if job.reservation and job.gang_timeout and board.now >= job.reservation.since + job.gang_timeout:
-            self._releases[job.id] = Release("timed_out")
+        if self._times_out(job):
             return False
         spoken_for = frozenset() if job.reservation else self._spoken_for
         if not (found := find_reservation(board, waiting, job, variants, spoken_for)):
@@ -247,6 +256,16 @@ class _Pass:
         board.hold(hold)
         self._displace(outranked, job)
         return True
+
+    def _times_out(self, job: Job) -> bool:
+        if (
+            job.reservation
+            and job.gang_timeout
+            and self._board.now >= job.reservation.since + job.gang_timeout
+        ):
+            self._releases[job.id] = Release("timed_out")
+            return True
+        return False
 
     def _displace(self, outranked: Set[int], by: Job) -> None:
         """Jobs whose room may have been taken reserve anew, and so keep their turn if there is one left."""

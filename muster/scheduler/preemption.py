@@ -50,7 +50,7 @@ def find_claim(
 ) -> tuple[Hold, list[Eviction], frozenset[int]] | None:
     """The claim, its victims, and the holds whose room it may have taken."""
     preemptor = Preemptor(board, waiting, job)
-    for outranked, group in board.standings(waiting.request, variants).items():
+    for outranked, group in board.standings(waiting.request, job, variants).items():
         board.lift(outranked)
         if claim := preemptor.plan(group):
             return *claim, outranked

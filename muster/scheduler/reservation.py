@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import groupby
 from math import inf
 
-from muster.scheduler.board import Board, Hold
+from muster.scheduler.board import Bid, Board, Hold
 from muster.scheduler.clearing import Clearance, Clearing
 from muster.scheduler.placement import Placement, place, place_on
 from muster.scheduler.quota import Bound, Tally
@@ -72,9 +72,9 @@ def find_reservation(
     board: Board, waiting: WaitingClass, job: Job, variants: Sequence[Variant], spoken_for: Set[str]
 ) -> tuple[Hold, frozenset[int]] | None:
     """The hold, and the holds whose turn or room it may have taken."""
-    for beaten, group in board.standings(waiting.request, variants).items():
+    for beaten, group in board.standings(waiting.request, job, variants).items():
         outranked = frozenset(
-            key for key in beaten if _would_keep(board, waiting.request, group, board.holds[key])
+            key for key in beaten if _would_keep(board, Bid(waiting.request, job, group[0]), board.holds[key])
         )
         board.lift(outranked)
         if hold := Reserver(board, waiting, job, outranked, spoken_for).reserve(group):
@@ -82,11 +82,10 @@ def find_reservation(
     return None
 
 
-def _would_keep(board: Board, request: Request, variants: Sequence[Variant], hold: Hold) -> bool:
-    """A priority does not take a turn that it would lose and the holder would not: turns would go round."""
-    challengers = (other for variant in variants for other in board.challengers((request, variant)))
-    holder = hold.request, hold.variant
-    return request.queue != hold.request.queue or all(board.outranks(other, holder) for other in challengers)
+def _would_keep(board: Board, bid: Bid, hold: Hold) -> bool:
+    """In one queue, a job takes no turn that it would lose and the holder would not: turns would go round."""
+    rivals = board.challengers(bid) if bid.request.queue == hold.request.queue else ()
+    return all(board.outranks(rival, hold.bid) for rival in rivals)
 
 
 def limits_in_hand(board: Board, request: Request, variants: Sequence[Variant]) -> set[str]:

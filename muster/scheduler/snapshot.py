@@ -128,6 +128,7 @@ class Job(NamedTuple):
     avoid: frozenset[str] = frozenset()
     """Nodes that failed to start it, used only if no others will do."""
     reserves_after: float = -inf
+    lost_a_node: bool = False
     reservation: Reservation | None = None
     gang_timeout: float | None = None
 

@@ -132,3 +132,37 @@ def test_a_queue_stays_a_leaf_until_its_jobs_finish_and_they_keep_its_name(pool)
     pool.admin.refused(404, "GET", "queues/default/")
     pool.queues({"name": "default"})
     pool.run(job("exit 0"))
+
+
+@pytest.mark.parametrize(
+    ("path", "edit", "allowed"),
+    [
+        (
+            "team.a",
+            {"guaranteed": {"gpu": 4}, "weight": 9, "min_runtime": "5m", "max_time_limit": "1h"},
+            True,
+        ),
+        ("team", {"guaranteed": {"gpu": 2}, "order": "fifo", "max_time_limit": "1h", "min_runtime": 0}, True),
+        ("team", {"guaranteed": {"gpu": 5}}, False),
+        ("team", {"weight": 2}, False),
+        ("team", {"max_time_limit": None}, False),
+        pytest.param(
+            "team.a", {"guaranteed": {"cpu": 8}}, False, id="a guarantee that the team does not have"
+        ),
+        pytest.param("team.a", {"min_runtime": "1h"}, False, id="safety from other teams' guarantees"),
+    ],
+)
+def test_a_queues_admin_cannot_gain_on_other_queues(pool, path, edit, allowed):
+    limits = {"guaranteed": {"gpu": 4}, "min_runtime": "10m", "max_time_limit": "1d"}
+    pool.queues({"name": "team", "admins": "lead", "queues": [{"name": "a"}]} | limits)
+    assert pool.user("lead").request("PATCH", f"queues/{path}/", edit).status_code == (
+        200 if allowed else 403
+    )
+
+
+def test_a_queue_shows_the_settings_that_it_inherits_and_a_patch_keeps_other_models(pool):
+    leaf = {"name": "a", "max": {"gpu/A100": 2, "gpu/H100": 1}}
+    pool.queues({"name": "team", "order": "fifo", "max_time_limit": "1h", "queues": [leaf]})
+    shown = pool.admin.ok("PATCH", "queues/team.a/", {"max": {"gpu/h100": None}})
+    assert (shown["order"], shown["max_time_limit"], shown["weight"]) == ("fifo", 3600, 1)
+    assert (shown["max"], shown["used"]["gpu/A100"]) == ({"gpu/A100": 2}, 0)

@@ -106,10 +106,16 @@ class Machine(RuleBasedStateMachine):
             self.pool.submit(*asked)
 
     @precondition(lambda self: self.pool.running)
-    @rule(data=st.data(), retried=st.booleans())
-    def finish_or_fail(self, data, retried):
+    @rule(data=st.data(), fate=st.sampled_from(["finishes", "fails", "loses a node"]))
+    def finish_or_fail(self, data, fate):
         number, state = data.draw(st.sampled_from(sorted(self.pool.running))), self.pool.state
-        running = [one._replace(requeues=retried) if one.job.id == number else one for one in state.running]
+        requeued = {"requeues": fate != "finishes"}
+        running = [
+            one._replace(job=one.job._replace(lost_a_node=fate == "loses a node"), **requeued)
+            if one.job.id == number
+            else one
+            for one in state.running
+        ]
         self.pool.state = replace(state, running=running)
         self.pool.end(number)
 

@@ -1,0 +1,114 @@
+import pytest
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
+
+from tests.documents import job
+
+OWNER, GUEST = {"name": "owner", "guaranteed": {"gpu": 4}}, {"name": "guest"}
+
+
+def without_writing(call, *arguments, **options):
+    with CaptureQueriesContext(connection) as queries:
+        reply = call(*arguments, **options)
+    assert [
+        query["sql"] for query in queries if query["sql"].startswith(("INSERT", "UPDATE", "DELETE"))
+    ] == []
+    return reply
+
+
+def preview(pool, document):
+    return without_writing(pool.admin.ok, "POST", "jobs/preview/", document)
+
+
+def test_the_three_verdicts(pool):
+    pool.run(job(gpu=4, time_limit="1h"), "running")
+    now = preview(pool, job(gpu=4))
+    assert (now["verdict"], now["waiting"], now["preempts"], len(now["notes"])) == ("starts_now", None, [], 1)
+
+    waits = preview(pool, job(replicas=2, gpu=4))
+    assert (waits["verdict"], waits["waiting"]["summary"]) == (
+        "waits",
+        "Needs 8 GPUs, and the cluster lab has 4 free.",
+    )
+    assert waits["waiting"]["estimated_start"]
+    assert waits["waiting"]["suggestion"].endswith("with 1 worker task.")
+
+    never = preview(pool, job(gpu=5))
+    assert (never["verdict"], never["waiting"]["blockers"][0]["kind"]) == ("never_fits", "never_fits")
+    assert pool.admin.refused(422, "POST", "jobs/", job(gpu=5)).endswith(never["waiting"]["summary"])
+
+
+def test_a_list_is_planned_together_and_behind_what_already_waits(pool):
+    pool.admin.submit(job(gpu=2))
+    previews = preview(pool, [job(gpu=9), *[job(gpu=2)] * 10])
+    assert [one["verdict"] for one in previews] == ["never_fits", *["starts_now"] * 3, *["waits"] * 7]
+    assert all(one["waiting"]["blockers"] for one in previews[4:])
+
+
+def test_a_preview_refuses_a_bad_document_as_a_submit_does(pool):
+    for document, status in ((job(retires=1), 400), (job(queue="nowhere"), 422), ([job(), {}], 400)):
+        refusals = (
+            pool.admin.refused(status, "POST", route, document) for route in ("jobs/", "jobs/preview/")
+        )
+        assert len(set(refusals)) == 1
+
+
+def test_a_quota_preview_names_the_jobs_and_then_comes_true(pool):
+    pool.queues({"name": "owner"}, GUEST, {"name": "capped", "max": {"cpu": 1}}, {"name": "large"})
+    borrower = pool.run(job(queue="guest", replicas=2, gpu=4), "running")["id"]
+    pool.run(job(queue="capped"), "running")
+    owner, capped, large = (
+        pool.admin.submit(one)
+        for one in (job(queue="owner", gpu=4), job(queue="capped"), job(queue="large", gpu=2))
+    )
+    pool.settle()
+    tree = {
+        "queues": [OWNER, GUEST, {"name": "capped"}, {"name": "large", "max": {"gpu": 1}}, {"name": "new"}]
+    }
+    before = pool.admin.get("queue-tree/")
+
+    foreseen = without_writing(pool.admin.ok, "PUT", "queue-tree/?dry_run=true", tree)
+    assert (foreseen["starts"], foreseen["preempts"], foreseen["never_fit"]) == (
+        [owner, capped],
+        [borrower],
+        [large],
+    )
+    assert foreseen["changes"][0] == {
+        "path": "root.owner",
+        "action": "changed",
+        "before": {},
+        "after": {"guaranteed": {"gpu": 4}},
+    }
+    assert [change["action"] for change in foreseen["changes"]] == ["changed"] * 3 + ["created"]
+    assert pool.admin.get("queue-tree/") == before
+
+    pool.admin.ok("PUT", "queue-tree/?dry_run=false", tree)
+    pool.settle()
+    assert pool.states(owner, capped, borrower, large) == ["running", "running", "reserving", "queued"]
+
+
+def test_one_queues_edit_can_be_previewed_too(pool):
+    job_id = pool.admin.submit(job(gpu=2))
+    foreseen = without_writing(pool.admin.ok, "PATCH", "queues/default/?dry_run=true", {"max": {"gpu": 1}})
+    assert (foreseen["starts"], foreseen["never_fit"]) == ([], [job_id])
+
+
+@pytest.mark.parametrize("query", ["", "?dry_run=true"])
+def test_a_tree_gets_one_verdict_however_it_is_sent(pool, query):
+    def team(a, b):
+        children = [{"name": "a", "guaranteed": {"gpu": a}}, {"name": "b", "guaranteed": {"gpu": b}}]
+        return {"name": "team", "guaranteed": {"gpu": 4}, "queues": children}
+
+    pool.queues(team(2, 2))
+    refusals = [
+        pool.admin.refused(400, "PUT", f"queue-tree/{query}", {"queues": [team(3, 2)]}),
+        pool.admin.refused(400, "PATCH", f"queues/team.a/{query}", {"guaranteed": {"gpu": 3}}),
+    ]
+    pool.queues({"name": "default"})
+    refusals.append(pool.admin.refused(400, "PUT", f"queue-tree/{query}", {"queues": [team(3, 2)]}))
+    assert {refusal.partition(": ")[2] for refusal in refusals} == {
+        "The queues in root.team are guaranteed 5 GPUs together, but it is guaranteed only 4. "
+        "Lower theirs or raise its own."
+    }
+    assert pool.user("ada").refused(403, "PUT", f"queue-tree/{query}", {"queues": []})
+    assert pool.admin.refused(409, "PUT", f"queue-tree/{query}", {"queues": []}, headers={"If-Match": "1"})
