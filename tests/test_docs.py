@@ -10,6 +10,7 @@ import pytest
 from control.configure import configure_clusters
 from muster.specs.limits import Limits
 from muster.specs.parsing import parse_document
+from tests.documents import cluster, job
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -23,6 +24,27 @@ def test_the_documents_are_accepted(pool):
     assert pool.admin.cancel(pool.admin.submit(example("jobs.md", "yaml")))["resources"]["gpu"] == 4
     configure_clusters(parse_document(example("clusters.md", "yaml").encode(), Limits()))
     assert [cluster["name"] for cluster in pool.admin.get("clusters/")["results"]] == ["lab", "pretend"]
+
+
+def test_the_worked_example_happens_as_told(clock, make_pool):
+    pool, began = make_pool(cluster("simulated")), clock.seconds
+    pool.admin.ok("PUT", "queue-tree/", example("scheduling.md", "yaml"))
+    rows = re.findall(
+        r"^\| (\d+):(\d\d) \|(.*?)\|.*\|(.*?)\|(.*?)\|$", (DOCS / "scheduling.md").read_text(), re.M
+    )
+    assert len(rows) > 5
+    for hours, minutes, event, running, reserving in rows:
+        clock.seconds = began + (int(hours) - 9) * 3600 + int(minutes) * 60
+        if asked := re.search(r"(\w+) submits (\w): (\d) . (\d) GPUs?, (?:limit (\w+)|no limit)", event):
+            queue, name, replicas, gpus, limit = asked.groups()
+            command = f"sleep {limit or 'infinity'}"
+            pool.admin.submit(
+                job(command, name=name, queue=queue, replicas=replicas, gpu=gpus, time_limit=limit)
+            )
+        pool.settle()
+        for state, told in (("running", running), ("reserving", reserving)):
+            names = {one["name"] for one in pool.admin.get(f"jobs/?state={state}")["results"]}
+            assert names == set(re.findall("[A-Z]", told)), f"{state} at {hours}:{minutes}"
 
 
 @pytest.mark.parametrize(("page", "printed"), [("cli.md", "hi\nsucceeded\n"), ("server.md", "/sign-in/")])

@@ -13,10 +13,13 @@ from muster.scheduler.reservation import hold_nodes, rooms_without
 from muster.scheduler.snapshot import Job, Request, Running, WaitingClass
 from muster.scheduler.variants import Variant
 from muster.specs.quantities import CPU, MEMORY, WHOLE, is_device
-from muster.specs.queue_paths import branch
+from muster.specs.queue_paths import branch, lineage
 from muster.specs.queue_rules import inherited
 
 Ground = Literal["backfill", "priority", "guarantee"]
+Condition = Literal["any", "reclaim", "swap"]
+"""To reclaim is to stop at least one borrower. To swap is to take no more than lower priorities had."""
+_ONLY_GROUND: Mapping[Condition, Ground] = {"reclaim": "guarantee", "swap": "priority"}
 
 # Stopping a job costs something even if it has only just started.
 RESTART_SECONDS = 60
@@ -51,15 +54,24 @@ def find_claim(
     """The claim, its victims, and the holds whose room it may have taken."""
     preemptor = Preemptor(board, waiting, job)
     for outranked, group in board.standings(waiting.request, job, variants).items():
-        board.lift(outranked)
-        if claim := preemptor.plan(group):
-            return *claim, outranked
-        # Inside a queue, one job may replace another even in held room, if no known start gets later.
-        if (unharmed := outranked | board.unharmed_by(job)) != outranked:
-            board.lift(unharmed)
-            if claim := preemptor.plan(group, only_swap=True):
-                return *claim, unharmed
+        views: list[tuple[frozenset[int], Condition]] = [
+            (outranked, "any"),
+            # A team's own large gang must not keep it from taking its share back from borrowers.
+            (outranked | _would_borrow_in(board, waiting.request.queue), "reclaim"),
+            # Inside a queue, one job may replace another even in held room, if no known start gets later.
+            (outranked | board.unharmed_by(job), "swap"),
+        ]
+        for lifted, condition in views:
+            if condition == "any" or lifted != outranked:
+                board.lift(lifted)
+                if claim := preemptor.plan(group, condition):
+                    return *claim, lifted
     return None
+
+
+def _would_borrow_in(board: Board, queue: str) -> set[int]:
+    own = (hold for hold in board.holds.values() if hold.request.queue == queue)
+    return {hold.job.id for hold in own if not board.guarantees.within(lineage(queue), hold.variant.usage)}
 
 
 class Preemptor:
@@ -67,20 +79,15 @@ class Preemptor:
         self._board, self._waiting, self._job, self._request = board, waiting, job, waiting.request
         self._by_priority = inherited(board.snapshot.queues, self._request.queue, "preempt_lower_priority")
 
-    def plan(self, variants: Sequence[Variant], *, only_swap: bool = False) -> Claim | None:
-        """Nothing is stopped unless the job then fits, nor if those that are stopping anyway will do.
-
-        With `only_swap`, it replaces lower priorities in its own queue, and takes no more than they had.
-        """
-        options = []
+    def plan(self, variants: Sequence[Variant], condition: Condition) -> Claim | None:
+        """Nothing is stopped unless the job then fits, nor if those that are stopping anyway will do."""
+        options, only = [], _ONLY_GROUND.get(condition)
+        claimed = self._job.reservation and self._job.reservation.claim
         for variant in variants:
-            grounds = dict(self._grounds(variant, only_swap))
-            claimed = self._job.reservation and self._job.reservation.claim
+            grounds = {key: ground for key, ground in self._grounds(variant) if only in (None, ground)}
             if (grounds or claimed) and (clearance := self._clear(variant, grounds)):
                 victims = [one for one in clearance.leaving if one.stop_at is None]
-                if not only_swap or self._is_swap(
-                    [one for one in clearance.leaving if one.job.id in grounds]
-                ):
+                if condition == "any" or (self._is_swap(victims) if condition == "swap" else victims):
                     options.append((sum(map(self._lost_work, victims)), clearance, victims, grounds))
         if not options:
             return None
@@ -88,10 +95,10 @@ class Preemptor:
         evictions = [Eviction(one.job.id, self._job.id, grounds[one.job.id]) for one in victims]
         return self._claim(clearance), evictions
 
-    def _is_swap(self, leaving: Sequence[Running]) -> bool:
+    def _is_swap(self, victims: Sequence[Running]) -> bool:
         ask = self._request.ask
         scarce = list(filter(is_device, ask)) or ask
-        return all(sum(one.usage.get(resource, 0) for one in leaving) >= ask[resource] for resource in scarce)
+        return all(sum(one.usage.get(resource, 0) for one in victims) >= ask[resource] for resource in scarce)
 
     def renew(self, variants: Iterable[Variant]) -> Hold | None:
         """A claim keeps its nodes, so that claims do not take each other's."""
@@ -141,7 +148,7 @@ class Preemptor:
             else None
         )
 
-    def _grounds(self, variant: Variant, only_priority: bool) -> Iterator[tuple[int, Ground]]:
+    def _grounds(self, variant: Variant) -> Iterator[tuple[int, Ground]]:
         """Each job that was running when the pass began, and that this one has a right to stop."""
         board, ours = self._board, self._request
         within = cache(lambda queue: board.guarantees.within(branch(ours.queue, queue), variant.usage))
@@ -150,9 +157,9 @@ class Preemptor:
                 continue
             if theirs.queue == ours.queue and self._by_priority and theirs.priority < ours.priority:
                 yield from ((job_id, "priority") for job_id in job_ids)
-            elif not only_priority and within(theirs.queue):
+            elif within(theirs.queue):
                 yield from ((job_id, "guarantee") for job_id in job_ids)
-        for guest in () if only_priority else board.guests(self._job):
+        for guest in board.guests(self._job):
             if guest.request.preemption == "anytime" and guest.job.id not in board.started:
                 yield guest.job.id, "backfill"
 

@@ -160,3 +160,38 @@ def test_the_example_clusters_and_jobs_are_accepted(tmp_path):
 def test_the_cli_does_not_load_django():
     script = "import sys; from muster.cli.main import build_app; build_app(); print('django' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "False\n"
+
+
+def test_an_admins_day_with_the_scheduler(server):
+    client, queues = server.client, server.folder / "queues.yaml"
+    running = server.reach(client.submit(job(gpu=3, replicas=2, time_limit="2h")).id, "running").id
+    gang = server.reach(client.submit(job(gpu=1, replicas=8)).id, "reserving").id
+    why = server.cli("why", gang).stdout.splitlines()
+    assert why[0].endswith("is reserving: Needs 8 GPUs, and the cluster lab has 2 free.")
+    assert why[1] == "Room for 2 of its 8 tasks is held, on n-0, n-1."
+    assert why[2].startswith("Estimated start: in 2h")
+    assert why[3] == "Submitted in its place, it would start now with 2 worker tasks."
+    assert json.loads(server.cli("why", gang, "--json").stdout)["reservation"]["held"] == 2
+
+    jobs = json.dumps(
+        [job(gpu=1, time_limit="5m", name="short"), job(gpu=1, name="long"), job(gpu=5, name="huge")]
+    )
+    verdicts = server.cli("apply", "-f", "-", "--dry-run", stdin=jobs, status=1).stdout
+    assert "short would start now.\nlong would wait: Room is held for job 2" in verdicts
+    assert "huge can never fit: Each worker task needs 5 GPUs" in verdicts
+    queues.write_text("queues: [{name: default, max: {gpu: 6, memory: 64Gi}}, {name: other}]")
+    foreseen = server.cli("apply", "-f", queues, "--dry-run").stdout
+    assert "root.default would be changed.\n  max: unset -> {gpu: 6, memory: 64 GiB}" in foreseen
+    assert f"Jobs that would never fit: {gang}" in foreseen
+    assert (len(list(client.jobs())), len(client.queues())) == (2, 1)
+
+    assert "It is held by admin." in server.cli("hold", gang).stdout
+    assert "Only a waiting job" in server.cli("hold", running, status=1).stderr
+    assert "with priority -3 and no time limit" in server.cli("edit", gang, "--priority", -3).stdout
+    assert "a time limit of 3d" in server.cli("edit", running, "--time", "3d").stdout
+    assert "is draining: it still holds 3 GPUs" in server.cli("drain", "n-0").stdout
+    server.cli("release", gang)
+    client.cancel(running)
+    assert server.cli("resume", "n-0").stdout == "The node n-0 of lab is up.\n"
+    server.reach(gang, "running")
+    server.assert_healthy()

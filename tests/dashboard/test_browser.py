@@ -149,3 +149,25 @@ def test_the_yaml_tab_keeps_a_refused_document(server, page):
     page.get_by_role("button", name="Submit").click()
     expect(page.get_by_role("alert")).to_have_text("roles.w.replcas: Unknown key. Did you mean 'replicas'?")
     expect(page.get_by_label("Job document")).to_have_value(typed)
+
+
+def test_a_waiting_gang_shows_its_placeholders_and_estimate_live_and_can_be_held(server, page):
+    client = server.client
+    first, _ = (
+        server.reach(client.submit(job(gpu=4, time_limit=limit)).id, "running") for limit in ("1h", "3h")
+    )
+    gang = server.reach(client.submit(job(replicas=8, gpu=1)).id, "reserving")
+    page.goto(server.link)
+    page.goto(f"{server.url}/jobs/{gang.id}/")
+    outlook, state = page.locator("#outlook"), page.locator("#job-state")
+    with without_reloading(page):
+        expect(outlook).to_contain_text("Room for 0 of its 8 tasks is held")
+        client.cancel(first.id)
+        expect(outlook).to_contain_text("Room for 4 of its 8 tasks is held")
+        expect(outlook).to_contain_text(re.compile("Estimated start: in (3h|2h 5)"))
+        expect(outlook).to_contain_text("it would start now with 4 worker tasks")
+    page.get_by_role("button", name="Hold").click()
+    expect(page.locator("#reason")).to_contain_text("It is held by admin.")
+    expect(state).to_have_text("Queued")
+    page.get_by_role("button", name="Release").click()
+    expect(state).to_have_text("Reserving")

@@ -100,3 +100,19 @@ def test_cancel_needs_the_right_to_it_and_a_csrf_token(pool, pages):
     assert (pages.get(url).status_code, pool.admin.job(job_id)["state"]) == (405, "queued")
     pages.post(url)
     assert pool.admin.job(job_id)["state"] == "cancelled"
+
+
+def test_the_form_takes_gpu_models_and_a_preemption_mode(make_pool):
+    pool = make_pool(
+        {
+            "name": "lab",
+            "submitter": "simulated",
+            "nodes": [{"name": "n", "resources": {"gpu": 1}, "gpu_model": "A100"}],
+        }
+    )
+    fields = {"nonce": "1", "name": "x", "command": "true", "gpu": "0.5", "preemption": "anytime"}
+    assert pool.admin.browser().post("/submit/", fields | {"gpu_model": "H100, A100,"}).status_code == 302
+    spec = pool.admin.job(1)["spec"]
+    assert (spec["roles"]["worker"]["gpu_model"], spec["preemption"]) == (["H100", "A100"], "anytime")
+    refused = pool.admin.browser().post("/submit/", fields | {"gpu_model": "H100"})
+    assert "No GPU of the cluster lab matches" in refused.context["form"].errors["gpu_model"][0]

@@ -76,9 +76,8 @@ def check_evictions(state, decided):
         assert decided.reservations[eviction.for_job].claim
         assert (victim.stop_at, victim.request.preemption != "never") == (None, True)
         if eviction.for_job not in victim.hosts:
-            assert state.now - victim.started_at >= inherited(
-                state.queues, victim.request.queue, "min_runtime"
-            )
+            ran_for = 0 if victim.started_at is None else state.now - victim.started_at
+            assert ran_for >= inherited(state.queues, victim.request.queue, "min_runtime")
         if eviction.ground == "backfill":
             assert (victim.request.preemption, eviction.for_job in victim.hosts) == ("anytime", True)
         elif eviction.ground == "priority":
@@ -131,7 +130,7 @@ def check_listing(state, decided):
     """Listing only the jobs that could start or reserve changes nothing."""
     listing, shortened = Listing(state), []
     for waiting in state.waiting:
-        special = [job for job in waiting.jobs if job.reservation or job.reserves_after > state.now]
+        special = [j for j in waiting.jobs if j.reservation or j.reserves_after > state.now or j.lost_a_node]
         plain = [job for job in waiting.jobs if job not in special]
 
         def fetch(after, shorter_than, most, plain=plain):

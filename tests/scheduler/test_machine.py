@@ -6,11 +6,18 @@ from dataclasses import replace
 
 from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from muster.scheduler import EmptyPool, plan
 from muster.scheduler.forecast import later
 from muster.specs.queue_rules import conflicts
+from tests.scheduler import builders
 from tests.scheduler.builders import Timeline, job, node, role, settings_for
 from tests.scheduler.rules import check_plan
 
@@ -174,11 +181,17 @@ class Machine(RuleBasedStateMachine):
         assert all(EmptyPool(pool.state).problems(waiting.request) for waiting in pool.state.waiting)
 
 
-TestMachine = Machine.TestCase
-TestMachine.settings = settings(
-    max_examples=int(os.environ.get("MACHINE_EXAMPLES", 40)),
-    stateful_step_count=40,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
+def examples(by_default):
+    return int(os.environ.get("MACHINE_EXAMPLES", by_default))
+
+
+SETTINGS = settings(
+    stateful_step_count=40, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
+
+
+def test_any_history(monkeypatch):
+    plans = []
+    monkeypatch.setattr(builders, "plan", lambda state: plans.append(plan(state)) or plans[-1])
+    run_state_machine_as_test(Machine, settings=settings(SETTINGS, max_examples=examples(60)))
+    assert any(one.evictions for one in plans), "No history got as far as a preemption."

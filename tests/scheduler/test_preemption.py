@@ -254,3 +254,13 @@ def test_a_priority_takes_no_more_of_another_queues_held_room_than_its_victims_h
     pool.submit(borrower(gpu=4))
     pool.submit(job(gpu=4, priority=1))
     assert pool.evicted == []
+
+
+def test_a_teams_own_large_gang_keeps_idle_room_from_it_but_not_what_borrowers_have():
+    pool = Timeline(node(gpu=8), a=OWNS_4)
+    _, young = pool.run(borrower(gpu=4), borrower(gpu=3))
+    pool.submit(job(gpu=8))
+    assert (pool.submit(job(gpu=1)) in pool.running, pool.evicted) == (False, [])
+    owner = pool.submit(job(gpu=4))
+    pool.settle()
+    assert (pool.evicted, owner in pool.running) == ([young], True)
