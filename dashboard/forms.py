@@ -58,7 +58,7 @@ class FieldsForm(DocumentForm):
     cpu = _line("CPUs each", "1")
     memory = _line("Memory each", "1Gi")
     env = _lines("Environment", "LR=0.1", rows=3)
-    time_limit = _line("Time limit", "none")
+    time_limit = _line("Time limit", "the queue's, or none")
     retries = _line("Retries", "0")
     priority = _line("Priority", "0")
     gpu_model = _line("GPU model", "any")

@@ -7,6 +7,7 @@ import typer
 
 from muster.cli.output import print_json, tell, wait_details
 from muster.client import Client
+from muster.specs.durations import format_duration
 from muster.specs.quantities import devices_first
 from muster.specs.replies import Preview, QueueDifference
 from muster.specs.wording import describe_figure, name_jobs
@@ -58,11 +59,13 @@ def _differences(change: QueueDifference) -> Iterator[str]:
     before, after = change.before or {}, change.after or {}
     for key in before | after if change.after is not None else ():
         if before.get(key) != after.get(key):
-            was = f"{_setting(before.get(key))} -> " if change.before is not None else ""
-            yield f"{key}: {was}{_setting(after.get(key))}"
+            was = f"{_setting(key, before.get(key))} -> " if change.before is not None else ""
+            yield f"{key}: {was}{_setting(key, after.get(key))}"
 
 
-def _setting(value: Any) -> str:
+def _setting(key: str, value: Any) -> str:
+    if value is not None and key.endswith(("time_limit", "runtime")):
+        return format_duration(value)
     if isinstance(value, dict):
         return (
             "{"

@@ -80,8 +80,10 @@ def _why_no_estimate(future: Forecast, decided: Plan, request: Request, job_id: 
     endless = [one.job.id for one in future.endless if one.job.span == inf]
     if not (named := sorted(awaited.intersection(endless)) or sorted(endless)):
         return "A job in its way has outlived its grace."
-    one = len(named) == 1
-    return f"It waits for {name_jobs(named)}, which {'has' if one else 'have'} no time limit."
+    has = "has" if len(named) == 1 else "have"
+    if board.running.keys().isdisjoint(named):
+        return f"{name_jobs(named).capitalize()} would start before it, and {has} no time limit."
+    return f"It waits for {name_jobs(named)}, which {has} no time limit."
 
 
 def _ahead(decided: Plan, own: WaitingClass, job: Job) -> Blocker | None:
