@@ -88,6 +88,7 @@ def _as_row(reservation: view.Reservation, job_id: int) -> Reservation:
     return Reservation(
         job_id=job_id,
         since=datetime.fromtimestamp(reservation.since, UTC),
+        position=reservation.position,
         queue=reservation.queue,
         nodes=reservation.nodes,
         pools=sorted(map(list, reservation.pools)),

@@ -57,7 +57,12 @@ def _as_classes(numbered: dict[int, Examined]) -> list[view.WaitingClass]:
     alike: dict[str, tuple[view.Request, list[view.Job]]] = {}
     for job_id, one in numbered.items():
         _, jobs = alike.setdefault(one.job_class.digest, (request_of(one.job_class), []))
-        jobs.append(view.Job(job_id, one.spec.time_limit, one.spec.grace))
+        spec, fails = one.spec, one.spec.gang.on_timeout == "fail"
+        jobs.append(
+            view.Job(
+                job_id, spec.time_limit, spec.grace, gang_timeout=spec.gang.timeout, fails_on_timeout=fails
+            )
+        )
     return [view.WaitingClass(-jobs[0].id, request, len(jobs), jobs) for request, jobs in alike.values()]
 
 

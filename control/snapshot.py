@@ -20,6 +20,7 @@ from muster.scheduler import Listing
 from muster.scheduler import snapshot as view
 from muster.scheduler.rooms import Share
 from muster.specs.gpu_models import model_resource
+from muster.specs.job import GangSpec
 from muster.specs.quantities import CPU, GPU, MEMORY, WHOLE
 
 # Classes up to this size are read whole, all in one query.
@@ -164,10 +165,16 @@ def _waiting(
     for class_id, shortest in large.items():
         fetch = partial(_oldest, plain.filter(job_class=class_id))
         listed[class_id] |= {job.id: job for job in listing.jobs(requests[class_id], shortest, fetch)}
-    for row in Reservation.objects.select_related("job"):
-        if job := listed[row.job.job_class_id].get(row.pk):
-            reserving = job._replace(reservation=_reservation(row), gang_timeout=row.job.spec.gang.timeout)
-            listed[row.job.job_class_id][row.pk] = reserving
+    reservations = Reservation.objects.in_bulk()
+    # One pass can time out only a job that reserves already.
+    timed = jobs if whole else jobs.filter(state=State.RESERVING)
+    for class_id, job_id, stored in timed.values_list("job_class", "pk", "document__gang"):
+        row, gang = reservations.get(job_id), GangSpec.parse(stored or {})
+        listed[class_id][job_id] = listed[class_id][job_id]._replace(
+            reservation=_reservation(row) if row else None,
+            gang_timeout=gang.timeout,
+            fails_on_timeout=gang.on_timeout == "fail",
+        )
     return [
         view.WaitingClass(key, requests[key], count, [listed[key][job_id] for job_id in sorted(listed[key])])
         for key, count, _ in totals
@@ -197,6 +204,7 @@ def _job(
 def _reservation(row: Reservation) -> view.Reservation:
     return view.Reservation(
         since=row.since.timestamp(),
+        position=row.position,
         queue=row.queue,
         nodes=row.nodes,
         pools=frozenset(map(tuple, row.pools)),

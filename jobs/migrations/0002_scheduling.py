@@ -27,6 +27,10 @@ class Migration(migrations.Migration):
                 ),
                 ("since", models.DateTimeField()),
                 (
+                    "position",
+                    models.BigIntegerField(help_text="In the order in which reservations were granted."),
+                ),
+                (
                     "queue",
                     models.TextField(
                         default="", help_text="If it holds only quota: the highest queue in which it does."

@@ -87,6 +87,7 @@ class Reservation(models.Model):
 
     job = models.OneToOneField(Job, models.CASCADE, primary_key=True, related_name="reservation")
     since = models.DateTimeField()
+    position = models.BigIntegerField(help_text="In the order in which reservations were granted.")
     queue = models.TextField(
         default="", help_text="If it holds only quota: the highest queue in which it does."
     )

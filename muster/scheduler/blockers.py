@@ -39,6 +39,8 @@ class Diagnosis:
     def __init__(self, board: Board) -> None:
         self._board, self._empty = board, EmptyPool(board.snapshot)
         self._totals = cache(lambda cluster: free_totals(board.site(cluster).whole))
+        board.lift(frozenset())
+        self._with_holds = board.quota.with_holds_as_now()
         # Classes that differ only in their queue or owner lack the same room.
         self._room: dict[str, list[Blocker]] = {}
 
@@ -73,17 +75,12 @@ class Diagnosis:
                 else _lack_of_room(request, site, self._totals(request.cluster))
             )
         blockers += self._room[shape]
-        if not self._room[shape] and not blockers and not any(self._is_clear(request, v) for v in variants):
-            blockers += [_short_of_quota(request, b) for v in variants for b in self._short(request, v.usage)]
         blockers += [_held_for(hold) for hold in self._holds_in_the_way(request, job_id)]
         # The snapshot may have listed fewer of the class's jobs than could start.
         return blockers or [Blocker(kind="behind", message="Waits its turn behind older jobs.")]
 
     def _short(self, request: Request, usage: Resources) -> list[Bound]:
         return [bound for bound in self._board.quota.bounds(request, usage) if bound.need > bound.left]
-
-    def _is_clear(self, request: Request, variant: Variant) -> bool:
-        return self._distance(request, variant) == (False, 0)
 
     def _distance(self, request: Request, variant: Variant) -> tuple[bool, int]:
         if len(self._board.variants(request)) == 1:
@@ -95,8 +92,11 @@ class Diagnosis:
         board = self._board
         variants = board.variants(request)
         pools = {pool for variant in variants for pool in variant.pools}
-        limited = {b.queue for variant in variants for b in board.quota.bounds(request, variant.usage)}
         fits = place(board.site(request.cluster), variants, request.within)
+        bounds = (
+            bound for variant in variants for bound in self._with_holds.exceeded(request, variant.usage)
+        )
+        limited = {bound.queue for bound in bounds if bound.held}
         for hold in board.holds.values():
             nodes = hold.nodes_in(request.cluster)
             on_nodes = (nodes and hold.variant.pools & pools) or (fits and fits.nodes & nodes)

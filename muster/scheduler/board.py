@@ -1,6 +1,7 @@
 """The pool as it changes during one plan: who has what, and what is held for whom."""
 
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections import ChainMap, Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import cache, cached_property
 from operator import attrgetter
@@ -9,6 +10,7 @@ from typing import NamedTuple
 from muster.scheduler.guarantees import Guarantees
 from muster.scheduler.placement import Placement, place
 from muster.scheduler.quota import QuotaBook
+from muster.scheduler.rooms import NO_DEVICES, Room
 from muster.scheduler.snapshot import Job, Request, Reservation, Running, Snapshot, WaitingClass
 from muster.scheduler.variants import Variant, variants_of
 from muster.scheduler.waste import Scorer
@@ -79,16 +81,9 @@ class Board:
         self.claims: dict[int, Hold] = {}
         self._lifted: Set[int] = frozenset()
         self._sites: dict[str, Site] = {}
-        self._vacant: dict[str, Site] = {}
+        self._vacant: dict[tuple[str, bool], Site] = {}
+        self._fits: dict[tuple[Variant, bool], bool] = {}
         self._variants: dict[int, tuple[Request, list[Variant]]] = {}
-
-    @cached_property
-    def running_classes(self) -> list[tuple[Request, list[int]]]:
-        """The ids of the jobs that ran when the pass began, for each request that they share."""
-        classes: dict[int, tuple[Request, list[int]]] = {}
-        for one in self.snapshot.running:
-            classes.setdefault(id(one.request), (one.request, []))[1].append(one.job.id)
-        return list(classes.values())
 
     def variants(self, request: Request) -> list[Variant]:
         # The request is kept, so that its id is not used again.
@@ -111,12 +106,20 @@ class Board:
             self._sites[name] = self._site_without(name, here, self._scorer(name))
         return self._sites[name]
 
-    def fits_when_vacant(self, request: Request, variant: Variant) -> bool:
+    def rooms_without(self, cluster: str, leaving: Iterable[Running]) -> Mapping[str, Room]:
+        free = self.site(cluster).whole.free
+        shares = (share for job in leaving if job.request.cluster == cluster for share in job.shares)
+        return ChainMap(with_shares(free, shares, 1), free)
+
+    def fits_when_vacant(self, request: Request, variant: Variant, *, without_devices: bool = False) -> bool:
         """On the nodes in service, once every job that can leave has left."""
-        if (name := request.cluster) not in self._vacant:
+        if (key := ((name := request.cluster), without_devices)) not in self._vacant:
             stuck = [one for one in self.on(name) if one.is_stuck(self.now)]
-            self._vacant[name] = self._site_without(name, stuck, self.site(name).whole.scorer)
-        return place(self._vacant[name], [variant], request.within) is not None
+            site = self._site_without(name, stuck, self.site(name).whole.scorer)
+            self._vacant[key] = site.without_devices() if without_devices else site
+        if (asked := (variant, without_devices)) not in self._fits:
+            self._fits[asked] = place(self._vacant[key], [variant], request.within) is not None
+        return self._fits[asked]
 
     def _site_without(self, name: str, jobs: Sequence[Running], scorer: Scorer) -> Site:
         cluster = self.snapshot.clusters[name]
@@ -125,12 +128,19 @@ class Board:
         return Site(cluster, free | with_shares(free, shares, -1), scorer)
 
     def _scorer(self, name: str) -> Scorer:
-        mix = [(request, len(job_ids)) for request, job_ids in self.running_classes]
+        requests = {id(one.request): one.request for one in self.snapshot.running}
+        counts = Counter(id(one.request) for one in self.snapshot.running)
+        mix = [(requests[key], count) for key, count in counts.items()]
         mix += [(waiting.request, waiting.count) for waiting in self.snapshot.waiting]
         return Scorer(self.snapshot.clusters[name], (pair for pair in mix if pair[0].cluster == name))
 
     def on(self, cluster: str) -> list[Running]:
         return [job for job in self.running.values() if job.request.cluster == cluster]
+
+    def safe_for(self, one: Running) -> float:
+        """What is left of its queue's `min_runtime`."""
+        ran_for = 0 if one.started_at is None else max(self.now - one.started_at, 0)
+        return max(self.min_runtime(one.request.queue) - ran_for, 0)
 
     def guests(self, job: Job) -> list[Running]:
         """The jobs that were backfilled into its room."""
@@ -177,6 +187,10 @@ class Board:
             self._charge(self.holds[job_id], -1 if job_id in job_ids else 1)
         self._lifted = job_ids
 
+    @property
+    def holds_in_force(self) -> frozenset[Hold]:
+        return frozenset(hold for key, hold in (self.claims | self.holds).items() if key not in self._lifted)
+
     def _charge(self, hold: Hold, sign: int) -> None:
         request, usage = hold.request, hold.variant.usage
         if hold.placement:
@@ -213,7 +227,7 @@ class Board:
         queue, other, within = ours.request.queue, theirs.request.queue, self.guarantees.within
         if queue != other:
             return (
-                self.guarantees.covers(queue)
+                bool(self.guarantees.covering(queue))
                 and within(branch(queue, other), ours.variant.usage)
                 and not within(branch(other, queue), theirs.variant.usage)
             )
@@ -223,8 +237,27 @@ class Board:
         return ours.job.lost_a_node and ours.job.id < theirs.job.id
 
     def challengers(self, bid: Bid) -> Iterator[Bid]:
-        """The waiting classes that outrank it."""
-        return (other for other in self._bids if self.outranks(other, bid))
+        """The waiting classes that outrank it, and could want what it wants."""
+        return (other for other in self._bids if self.outranks(other, bid) and self.contends(other, bid))
+
+    def contends(self, other: Bid, bid: Bid) -> bool:
+        request, variant = other.request, other.variant
+        one_limit = any(
+            bound.counts(request, bid.request) for bound in self.quota.bounds(request, variant.usage)
+        )
+        # Work without devices may take the CPUs of any node.
+        one_pool = request.cluster == bid.request.cluster and (
+            not variant.pools.isdisjoint(bid.variant.pools) or NO_DEVICES in variant.pools | bid.variant.pools
+        )
+        return (one_limit or one_pool) and self.competes(request, variant, bid.request.owner)
+
+    def competes(self, request: Request, variant: Variant, with_owner: str) -> bool:
+        """A job that waits for its owner's cap, or for nodes that are not there, is ahead of nobody else."""
+        stranger = request.owner != with_owner
+        return self.fits_when_vacant(request, variant) and not any(
+            bound.need > (bound.left if bound.kind == "user_max" and stranger else bound.limit)
+            for bound in self.quota.bounds(request, variant.usage)
+        )
 
     @cached_property
     def _bids(self) -> list[Bid]:

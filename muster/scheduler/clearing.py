@@ -7,16 +7,16 @@ from dataclasses import dataclass
 
 from muster.scheduler.board import Board
 from muster.scheduler.placement import Placement, place, place_on, seat
-from muster.scheduler.quota import JOBS, Tally
+from muster.scheduler.quota import QuotaBook, Tally
 from muster.scheduler.rooms import Need, Room, Share
 from muster.scheduler.snapshot import Request, Running
 from muster.scheduler.variants import Variant
-from muster.scheduler.zones import with_shares
-from muster.specs.gpu_models import amount_of, model_of
+from muster.scheduler.zones import Site, with_shares
+from muster.specs.gpu_models import model_of
 from muster.specs.quantities import CPU, GPU, MEMORY
 
 Permit = Callable[[Running, Set[str], Tally], bool]
-"""Whether a job may be taken for these lacking resources, given the tally of those taken so far."""
+"""Whether a job may be taken for these lacking resources, given the tally of those to be stopped so far."""
 _Price = tuple[float, int, int]
 """The cost for each task gained. Then more tasks are better, and younger jobs."""
 
@@ -31,10 +31,17 @@ class Clearing:
     """One request, and the jobs that could be asked to leave, each with its cost."""
 
     def __init__(
-        self, board: Board, request: Request, costs: Mapping[int, float], permit: Permit | None = None
+        self,
+        board: Board,
+        request: Request,
+        costs: Mapping[int, float],
+        *,
+        permit: Permit | None = None,
+        site: Site | None = None,
+        quota: QuotaBook | None = None,
     ) -> None:
         self._board, self._request, self._costs, self._permit = board, request, costs, permit
-        self._site = board.site(request.cluster)
+        self._site, self._quota = site or board.site(request.cluster), quota or board.quota
         self._cheapest_first = sorted(map(board.running.__getitem__, costs), key=self._cheap_then_young)
         self._residents: defaultdict[str, dict[int, list[Share]]] = defaultdict(dict)
         for job in self._cheapest_first:
@@ -57,7 +64,8 @@ class Clearing:
         return self._spare(best) if best and spare else best
 
     def _clear(self, variant: Variant, zone: Mapping[str, Room]) -> Clearance | None:
-        self._free, self._leaving, self._gone = dict(zone), dict[int, Running](), Tally()
+        self._free, self._leaving = dict(zone), dict[int, Running]()
+        self._gone, self._stopped = Tally(), Tally()
         seats = {}
         for role, need in variant.roles:
             if not (shares := self._seat_role(need, role.replicas)):
@@ -96,6 +104,7 @@ class Clearing:
     def _take(self, job: Running) -> Iterable[str]:
         self._leaving[job.job.id] = job
         self._gone.add(job.request, job.usage)
+        self._note_stopped([job], 1)
         self._free |= (changed := with_shares(self._free, self._shares_here(job), 1))
         return changed
 
@@ -142,15 +151,19 @@ class Clearing:
     def _allowed(self, job: Running, lacking: Set[str], also_gone: Sequence[Running] = ()) -> bool:
         if not self._permit:
             return True
-        for other in also_gone:
-            self._gone.add(other.request, other.usage)
-        allowed = self._permit(job, lacking, self._gone)
-        for other in also_gone:
-            self._gone.add(other.request, other.usage, -1)
+        self._note_stopped(also_gone, 1)
+        allowed = self._permit(job, lacking, self._stopped)
+        self._note_stopped(also_gone, -1)
         return allowed
 
+    def _note_stopped(self, jobs: Iterable[Running], sign: int) -> None:
+        """A job that is stopping anyway no longer counts towards its queue's guarantee."""
+        for job in jobs:
+            if self._permit and job.stop_at is None:
+                self._stopped.add(job.request, job.usage, sign)
+
     def _clear_quota(self, variant: Variant) -> bool:
-        request, quota = self._request, self._board.quota
+        request, quota = self._request, self._quota
         for job in self._cheapest_first:
             # Nothing is taken to make up for another job's placeholders.
             if not (
@@ -160,8 +173,7 @@ class Clearing:
             lacking = {
                 bound.resource if model_of(bound.resource) is None else GPU
                 for bound in short
-                if bound.counts(request, job.request)
-                and (bound.resource == JOBS or amount_of(job.usage, bound.resource))
+                if bound.is_used_by(request, job)
             }
             if lacking and job.job.id not in self._leaving and self._allowed(job, lacking):
                 self._take(job)
@@ -178,7 +190,7 @@ class Clearing:
         for job in sorted(clearance.leaving, key=self._cheap_then_young, reverse=True):
             fewer = rooms | with_shares(rooms, self._shares_here(job), -1)
             gone.add(job.request, job.usage, -1)
-            if not self._board.quota.exceeded(request, variant.usage, gone) and (
+            if not self._quota.exceeded(request, variant.usage, gone) and (
                 found := place_on(fewer, variant, placement.nodes_by_role, {})
                 or place(site.having(fewer), [variant], request.within)
             ):

@@ -8,7 +8,9 @@ from muster.scheduler.board import Board
 from muster.scheduler.forecast import Forecast, forecast
 from muster.scheduler.order import Order
 from muster.scheduler.planner import Plan, plan
-from muster.scheduler.snapshot import Job, Request, Snapshot, WaitingClass
+from muster.scheduler.preemption import may_displace_others
+from muster.scheduler.quota import QuotaBook
+from muster.scheduler.snapshot import Job, Request, Running, Snapshot, WaitingClass
 from muster.scheduler.suggestions import suggest_start
 from muster.specs.durations import format_duration
 from muster.specs.queue_paths import branch
@@ -45,6 +47,8 @@ def explain(snapshot: Snapshot, job_id: int, decided: Plan | None = None) -> Exp
     reservation = decided.reservations.get(job_id)
     if not reservation and (ahead := _ahead(decided, waiting, job)):
         blockers = [*(blocker for blocker in blockers if blocker.kind != "behind"), ahead]
+    if protected := _safe_victims(snapshot, decided, waiting.request, job_id):
+        blockers = [*blockers, protected]
     if job.reserves_after > snapshot.now:
         left = format_duration(ceil(job.reserves_after - snapshot.now))
         message = f"Its reservation timed out, so others have a turn before it reserves again in {left}."
@@ -70,20 +74,54 @@ def _suggest(snapshot: Snapshot, own: WaitingClass, job: Job) -> str | None:
     )
 
 
+def _safe_victims(snapshot: Snapshot, decided: Plan, request: Request, job_id: int) -> Blocker | None:
+    board = decided.board
+    if job_id in board.claims or not may_displace_others(board, request):
+        return None
+    if not (safe := {one.job.id: one for one in snapshot.running if board.safe_for(one)}):
+        return None
+    queues = {path: queue.model_copy(update={"min_runtime": 0}) for path, queue in snapshot.queues.items()}
+    evictions = plan(replace(snapshot, queues=queues)).evictions
+    if not (jobs := sorted(one.victim for one in evictions if one.for_job == job_id and one.victim in safe)):
+        return None
+    left = format_duration(ceil(max(board.safe_for(safe[victim]) for victim in jobs)))
+    message = f"It would preempt {name_jobs(jobs)}, which min_runtime protects for another {left}."
+    return Blocker(kind="min_runtime", message=message, jobs=jobs[:MOST_JOBS_NAMED])
+
+
 def _why_no_estimate(future: Forecast, decided: Plan, request: Request, job_id: int) -> str:
+    board, cluster = decided.board, decided.board.snapshot.clusters[request.cluster]
+    if future.fails_on_timeout:
+        return "If every job runs to its time limit, its gang.timeout ends first, and it fails."
+    if cluster.outage or not (cluster.nodes or cluster.grows):
+        return "It is not known when the cluster will start jobs."
+    if not any(board.fits_when_vacant(request, variant) for variant in board.variants(request)):
+        if cluster.grows:
+            return "It is not known when the cluster will add the room."
+        return "It needs room that is drained, down or in use outside Muster."
     if future.cut_short:
         return "Too many jobs start or end before it to work this out."
-    board = decided.board
-    if not any(board.fits_when_vacant(request, variant) for variant in board.variants(request)):
-        return "It needs room that is drained, down or in use outside Muster."
-    awaited = board.holds[job_id].reservation.awaits if job_id in board.holds else frozenset()
-    endless = [one.job.id for one in future.endless if one.job.span == inf]
-    if not (named := sorted(awaited.intersection(endless)) or sorted(endless)):
+    if not (
+        named := _in_the_way([one for one in future.endless if one.job.span == inf], board, request, job_id)
+    ):
         return "A job in its way has outlived its grace."
     has = "has" if len(named) == 1 else "have"
     if board.running.keys().isdisjoint(named):
         return f"{name_jobs(named).capitalize()} would start before it, and {has} no time limit."
     return f"It waits for {name_jobs(named)}, which {has} no time limit."
+
+
+def _in_the_way(endless: Sequence[Running], board: Board, request: Request, job_id: int) -> list[int]:
+    """Those that it holds nodes behind; or else that use up its quota; or else that are on its cluster."""
+    awaited = board.holds[job_id].reservation.awaits if job_id in board.holds else frozenset()
+    quota = QuotaBook(board.snapshot.queues, endless)
+    short = [bound for variant in board.variants(request) for bound in quota.exceeded(request, variant.usage)]
+    choices = (
+        [one for one in endless if one.job.id in awaited],
+        [one for one in endless if any(bound.is_used_by(request, one) for bound in short)],
+        [one for one in endless if one.request.cluster == request.cluster],
+    )
+    return sorted(one.job.id for one in next(filter(None, choices), endless))
 
 
 def _ahead(decided: Plan, own: WaitingClass, job: Job) -> Blocker | None:
@@ -120,18 +158,11 @@ def _ahead(decided: Plan, own: WaitingClass, job: Job) -> Blocker | None:
 
 
 def _rivals(board: Board, request: Request) -> Iterator[WaitingClass]:
-    """Those that wait for their owner's cap, or for nodes that are not there, are ahead of nobody."""
     pools = {pool for variant in board.variants(request) for pool in variant.pools}
     for waiting in board.snapshot.waiting:
         other = waiting.request
         if other.cluster == request.cluster and any(
-            not pools.isdisjoint(variant.pools)
-            and not any(
-                bound.need
-                > (bound.left if bound.kind == "user_max" and other.owner != request.owner else bound.limit)
-                for bound in board.quota.bounds(other, variant.usage)
-            )
-            and board.fits_when_vacant(other, variant)
+            not pools.isdisjoint(variant.pools) and board.competes(other, variant, request.owner)
             for variant in board.variants(other)
         ):
             yield waiting

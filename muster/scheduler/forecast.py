@@ -31,8 +31,9 @@ def carried_out(snapshot: Snapshot, decided: Plan) -> Snapshot:
         return job if reservation is job.reservation else job._replace(reservation=reservation)
 
     started, waiting = {start.job for start in decided.starts}, []
+    left = started | _failing(decided)
     for one in snapshot.waiting:
-        jobs = [updated(job) for job in one.jobs if job.id not in started]
+        jobs = [updated(job) for job in one.jobs if job.id not in left]
         if count := one.count - len(one.jobs) + len(jobs):
             waiting.append(WaitingClass(one.id, one.request, count, jobs))
     running = [
@@ -40,6 +41,15 @@ def carried_out(snapshot: Snapshot, decided: Plan) -> Snapshot:
         for key, one in decided.board.running.items()
     ]
     return replace(snapshot, running=running, waiting=waiting)
+
+
+def _timed_out(decided: Plan) -> set[int]:
+    return {job_id for job_id, release in decided.releases.items() if release.cause == "timed_out"}
+
+
+def _failing(decided: Plan) -> set[int]:
+    jobs = decided.board.snapshot.waiting_jobs() if (timed_out := _timed_out(decided)) else ()
+    return {job.id for _, job in jobs if job.fails_on_timeout and job.id in timed_out}
 
 
 def later(snapshot: Snapshot, now: float, gone: Set[int]) -> Snapshot:
@@ -68,18 +78,25 @@ class Forecast:
     endless: Iterable[Running] = ()
     """If nothing more would ever end: the jobs that would still run."""
     cut_short: bool = False
+    fails_on_timeout: bool = False
 
 
 def forecast(snapshot: Snapshot, first: Plan, job_id: int) -> Forecast:
     """When the job would start if every job ran to its time limit, and no more came."""
     if any(one.count > len(one.jobs) for one in snapshot.waiting):
         return Forecast(None, cut_short=True)
-    decided, effort = first, EFFORT
+    decided, effort, gave_way = first, EFFORT, set[int]()
     nodes = sum(len(cluster.nodes) for cluster in snapshot.clusters.values())
     while all(start.job != job_id for start in decided.starts):
+        if job_id in _failing(decided):
+            return Forecast(None, fails_on_timeout=True)
         snapshot = carried_out(snapshot, decided)
+        # Once nothing more will end, a job's second timeout would change no more than its first did.
+        ends = any(one.gone_by(snapshot.now) < inf for one in snapshot.running)
+        gave_way = set() if ends or decided.starts else gave_way | _timed_out(decided)
+        effort -= decided.searched_in_vain
         effort -= EFFORT_OF_A_PASS + nodes + len(snapshot.running) + EFFORT_OF_A_CLASS * len(snapshot.waiting)
-        if (now := min(_moments(snapshot, decided, job_id), default=inf)) == inf:
+        if (now := min(_moments(snapshot, decided, job_id, gave_way), default=inf)) == inf:
             return Forecast(None, snapshot.running)
         if effort < 0:
             return Forecast(None, cut_short=True)
@@ -88,14 +105,19 @@ def forecast(snapshot: Snapshot, first: Plan, job_id: int) -> Forecast:
     return Forecast(snapshot.now)
 
 
-def _moments(snapshot: Snapshot, decided: Plan, job_id: int) -> Iterator[float]:
+def _moments(snapshot: Snapshot, decided: Plan, job_id: int, gave_way: Set[int]) -> Iterator[float]:
     """The times at which a pass could decide otherwise."""
     now = snapshot.now
     if decided.releases:
         yield now
     if (own := decided.reservations.get(job_id)) and own.ready_at is not None and own.ready_at > now:
         yield own.ready_at
-    yield from (job.reserves_after for _, job in snapshot.waiting_jobs() if job.reserves_after > now)
+    for _, job in snapshot.waiting_jobs():
+        if job.reserves_after > now:
+            yield job.reserves_after
+        times_out = job.reservation and job.gang_timeout and job.reservation.since + job.gang_timeout
+        if times_out and times_out > now and job.id not in gave_way:
+            yield times_out
     ends = sorted(end for one in snapshot.running if (end := one.gone_by(now)) < inf)
     yield from ends[len(ends) // ENDS_IN_STEPS :][:1]
     safe_for = decided.board.min_runtime

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from muster.scheduler.quota import Tally
 from muster.scheduler.snapshot import Request, Running, Snapshot
-from muster.specs import queue_rules
 from muster.specs.gpu_models import amount_of, model_of, model_resource
 from muster.specs.quantities import CPU, GPU, MEMORY, WHOLE, Resources
 from muster.specs.queue_paths import ROOT, branch, lineage, parent_of
@@ -27,8 +26,8 @@ class Guarantees:
         self._snapshot, self._running, self._all_nodes = snapshot, running, all_nodes
         self._amounts = {
             path: positive
-            for path, amounts in queue_rules.guarantees(snapshot.queues).items()
-            if (positive := {resource: amount for resource, amount in amounts.items() if amount})
+            for path, queue in snapshot.queues.items()
+            if (positive := {resource: amount for resource, amount in queue.guaranteed.items() if amount})
         }
         relevant = running if self._amounts else ()
         self.kept = Tally(job for job in relevant if job.stop_at is None)
@@ -38,29 +37,29 @@ class Guarantees:
     def of(self, path: str) -> Resources:
         return self._amounts.get(path, {})
 
-    def covers(self, queue: str) -> bool:
-        return any(path in self._amounts for path in lineage(queue))
+    def covering(self, queue: str) -> list[str]:
+        """The queues that have a guarantee, from this one upwards."""
+        return [path for path in lineage(queue) if path in self._amounts]
 
     def fill(self, path: str) -> float:
         """The highest part of a guaranteed amount that is in use."""
         return max(self.kept.amount(path, resource) / amount for resource, amount in self.of(path).items())
 
-    def within(self, paths: Iterable[str], usage: Resources, *, counted: bool = False) -> bool:
+    def within(self, paths: Iterable[str], usage: Resources) -> bool:
         """The job uses something that is guaranteed on these queues, and with it, they exceed nothing."""
-        uses_one = False
-        for path in paths:
-            for resource, amount in self.of(path).items():
-                need = amount_of(usage, resource)
-                if self.kept.amount(path, resource) + (0 if counted else need) > amount:
-                    return False
-                uses_one |= need > 0
-        return uses_one
+        guaranteed = [path for path in paths if path in self._amounts]
+        uses_one = any(amount_of(usage, resource) for path in guaranteed for resource in self.of(path))
+        return uses_one and not any(self.exceeded(path, usage) for path in guaranteed)
 
-    def lends(self, victim: Running, asker: Request, lacking: Set[str], gone: Tally) -> bool:
-        """Whether every queue that would lose the victim is, without those `gone`, still over its share."""
+    def exceeded(self, path: str, usage: Resources) -> bool:
+        amounts = self.of(path).items()
+        return any(self.kept.amount(path, name) + amount_of(usage, name) > most for name, most in amounts)
+
+    def lends(self, victim: Running, asker: Request, lacking: Set[str], taken: Tally) -> bool:
+        """Whether every queue that would lose the victim is, without those `taken`, still over its share."""
         for path in branch(victim.request.queue, asker.queue):
             amounts = self.of(path)
-            over = {r for r, amount in amounts.items() if self._left(path, r, gone) > amount}
+            over = {r for r, amount in amounts.items() if self._left(path, r, taken) > amount}
             used = {resource for resource in amounts if amount_of(victim.usage, resource)}
             # Otherwise the victim would be within its guarantee, and would take its room straight back.
             if used and not over:
@@ -70,8 +69,8 @@ class Guarantees:
                 return False
         return True
 
-    def _left(self, path: str, resource: str, gone: Tally) -> int:
-        return self.kept.amount(path, resource) - gone.amount(path, resource)
+    def _left(self, path: str, resource: str, taken: Tally) -> int:
+        return self.kept.amount(path, resource) - taken.amount(path, resource)
 
     def breach(self, request: Request, usage: Resources) -> Breach | None:
         """For a job that is never preempted: where a guarantee could no longer be met with it running."""

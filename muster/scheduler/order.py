@@ -116,10 +116,12 @@ class Order:
     def among_siblings(self, path: str, head: Request) -> tuple[int, float, float]:
         guarantees = self._board.guarantees
         share = self.usage(path) / self._board.snapshot.queues[path].weight
-        if not guarantees.of(path) or (fill := guarantees.fill(path)) >= 1:
+        # A queue that names no guarantee stands on the nearest one below it that its next job has.
+        below = [one for one in guarantees.covering(head.queue) if path in lineage(one)]
+        if not below or (fill := guarantees.fill(below[-1])) >= 1:
             return _BORROWING, 0, share
         # A job that would cross its guarantee must not start just ahead of one that could then evict it.
-        stays = any(guarantees.within([path], variant.usage) for variant in self._board.variants(head))
+        stays = any(guarantees.within(below[-1:], variant.usage) for variant in self._board.variants(head))
         return _WITHIN if stays else _CROSSING, fill, share
 
 

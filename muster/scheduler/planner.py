@@ -2,21 +2,23 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import count
 from math import inf
 from typing import Literal
 
 from muster.scheduler.backfill import Try, find_opening, hosts_among
 from muster.scheduler.blockers import Diagnosis
-from muster.scheduler.board import Bid, Board
+from muster.scheduler.board import Bid, Board, Hold
 from muster.scheduler.order import Order
 from muster.scheduler.placement import Placement, place_on
-from muster.scheduler.preemption import Eviction, Preemptor, could_preempt, find_claim
-from muster.scheduler.reservation import Reserver, find_reservation, limits_in_hand
+from muster.scheduler.preemption import Eviction, could_preempt, find_claim, renew_claim
+from muster.scheduler.reservation import Reserver, Turn, find_reservation, turns_awaited
 from muster.scheduler.rooms import Pool
 from muster.scheduler.snapshot import Job, Reservation, Running, Snapshot, WaitingClass
 from muster.scheduler.variants import Variant
+from muster.scheduler.victims import Victims
 from muster.specs.launch import Member
 from muster.specs.replies import Blocker
 
@@ -51,6 +53,7 @@ class Plan:
     releases: Mapping[int, Release]
     board: Board = field(compare=False, repr=False)
     """The pool once all of this is done."""
+    searched_in_vain: int = field(compare=False)
 
     def blockers_of(self, job_id: int) -> Sequence[Blocker]:
         """For a listed job that does not start."""
@@ -96,14 +99,15 @@ class _Pass:
     def __init__(self, snapshot: Snapshot) -> None:
         self._board = Board(snapshot)
         self._order = Order(self._board)
+        self._victims = Victims(self._board)
         self._starts: list[Start] = []
         self._evictions: list[Eviction] = []
         self._releases: dict[int, Release] = {}
         self._settled: set[int] = set()
         self._refusals = {waiting.id: _Refusals() for waiting in snapshot.waiting}
         self._new_claims = 0
-        self._spoken_for: set[str] = set()
-        """Queues whose max nobody may begin to reserve, because a job that is ahead needs it for its turn."""
+        self._spoken_for: set[Turn] = set()
+        """Nobody may begin to reserve in these, because a job that is ahead needs them together."""
 
     def run(self) -> Plan:
         board = self._board
@@ -122,22 +126,28 @@ class _Pass:
         for waiting, job in claimants:
             self._renew_claim(waiting, job)
         for position, (waiting, job) in enumerate(holders):
-            if job.id not in self._settled:
+            if job.id in self._settled or job.id in board.claims:
+                continue
+            if job.reservation and job.reservation.queue:
+                self._keep_quota(waiting, job)
+            else:
                 self._keep_turn(waiting, job, holders[position + 1 :])
         for waiting, job in self._order.turns(self._wants_turn):
             self._take_turn(waiting, job)
         board.lift(frozenset())
-        reservations = {job_id: hold.reservation for job_id, hold in (board.claims | board.holds).items()}
+        reservations = _numbered(board.claims | board.holds, {job.id: job.reservation for _, job in everyone})
         reservations |= {
             job.id: job.reservation for job in paused.values() if job.reservation and not self._times_out(job)
         }
         lost = (job.id for _, job in everyone if job.id not in reservations and job.id not in board.started)
         releases = {job_id: self._releases.get(job_id, Release("cancelled")) for job_id in lost}
-        return Plan(self._starts, self._evictions, reservations, releases, board)
+        return Plan(
+            self._starts, self._evictions, reservations, releases, board, self._victims.searched_in_vain
+        )
 
     def _renew_claim(self, waiting: WaitingClass, job: Job) -> None:
         board, request = self._board, waiting.request
-        if not (hold := Preemptor(board, waiting, job).renew(board.permitted_variants(waiting.request))):
+        if not (hold := renew_claim(board, waiting, job)):
             return
         now = place_on(board.site(request.cluster).free, hold.variant, hold.reservation.nodes, {})
         if now and not board.quota.exceeded(request, hold.variant.usage):
@@ -145,11 +155,17 @@ class _Pass:
         else:
             board.hold(hold)
 
+    def _keep_quota(self, waiting: WaitingClass, job: Job) -> None:
+        """For nodes it waits its turn. Otherwise queues that have a max would take every turn."""
+        board = self._board
+        variants = board.permitted_variants(waiting.request)
+        board.lift(frozenset())
+        if hold := Reserver(board, waiting, job).reserve(variants, quota_only=True):
+            board.hold(hold)
+
     def _keep_turn(self, waiting: WaitingClass, job: Job, later: Sequence[tuple[WaitingClass, Job]]) -> None:
         """Those who reserved in earlier passes go before everyone else, but not into each other's pools."""
         board = self._board
-        if job.id in board.claims:
-            return
         theirs = _pools_of(waiting.request.cluster, later)
         variants = board.permitted_variants(waiting.request)
         apart = [variant for variant in variants if theirs.isdisjoint(variant.pools)]
@@ -177,7 +193,7 @@ class _Pass:
                 not claimed and self._try_claim(waiting, job, variants)
             ):
                 return
-            if own:
+            if own and own.placement:
                 board.hold(own)
             else:
                 self._try_reserve(waiting, job, variants)
@@ -231,7 +247,7 @@ class _Pass:
         board, request = self._board, waiting.request
         if self._new_claims >= MOST_CLAIMS_IN_A_PASS or not could_preempt(board, request, job):
             return False
-        if not (found := find_claim(board, waiting, job, variants)):
+        if not (found := find_claim(board, self._victims, waiting, job, variants)):
             return False
         claim, evictions, lifted = found
         for eviction in evictions:
@@ -248,9 +264,13 @@ class _Pass:
         board = self._board
         if self._times_out(job):
             return False
-        spoken_for = frozenset() if job.reservation else self._spoken_for
-        if not (found := find_reservation(board, waiting, job, variants, spoken_for)):
-            self._spoken_for |= limits_in_hand(board, waiting.request, variants)
+        spoken_for = self._spoken_for
+        if job.reservation:
+            spoken_for = {turn for turn in spoken_for if job.reservation.queue and not isinstance(turn, str)}
+        found = find_reservation(board, waiting, job, variants, spoken_for)
+        if not (found and found[0].placement):
+            self._spoken_for |= turns_awaited(board, waiting.request, variants)
+        if not found:
             return False
         hold, outranked = found
         board.hold(hold)
@@ -276,17 +296,31 @@ class _Pass:
         for hold in holds:
             board.lift(frozenset())
             job = hold.job._replace(reservation=hold.reservation)
-            if again := Reserver(board, hold.waiting, job).reserve(board.permitted_variants(hold.request)):
+            variants = board.permitted_variants(hold.request)
+            if again := Reserver(board, hold.waiting, job).reserve(variants, quota_only=not hold.placement):
                 board.hold(again)
             else:
                 self._releases[job.id] = Release("preempted", by.id)
 
 
-def _seniority(pair: tuple[WaitingClass, Job]) -> tuple[bool, int, float, int]:
+def _seniority(pair: tuple[WaitingClass, Job]) -> tuple[bool, int, int]:
     """Claims, then nodes, then quota from the top of the tree down: nobody waits for someone behind it."""
     reservation = pair[1].reservation
     assert reservation is not None
-    return not reservation.claim, reservation.queue.count("."), reservation.since, pair[1].id
+    return not reservation.claim, reservation.queue.count("."), reservation.position
+
+
+def _numbered(holds: Mapping[int, Hold], earlier: Mapping[int, Reservation | None]) -> dict[int, Reservation]:
+    """A job that moves between holding quota and holding nodes goes behind those that hold them already."""
+    positions = count(max((one.position for one in earlier.values() if one), default=0) + 1)
+    numbered = {}
+    for job_id, hold in holds.items():
+        before = earlier.get(job_id)
+        stays = before and bool(before.queue) == bool(hold.reservation.queue)
+        numbered[job_id] = replace(
+            hold.reservation, position=before.position if before and stays else next(positions)
+        )
+    return numbered
 
 
 def _pools_of(cluster: str, holders: Sequence[tuple[WaitingClass, Job]]) -> set[Pool]:

@@ -1,6 +1,6 @@
 """Which jobs may be stopped for a waiting one, and the claim that keeps their room for it."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import cache
 from typing import Literal
@@ -8,11 +8,12 @@ from typing import Literal
 from muster.scheduler.board import Board, Hold
 from muster.scheduler.clearing import Clearance, Clearing
 from muster.scheduler.placement import place_on
-from muster.scheduler.quota import Tally
-from muster.scheduler.reservation import hold_nodes, rooms_without
+from muster.scheduler.quota import QuotaBook, Tally
+from muster.scheduler.reservation import hold_nodes
 from muster.scheduler.snapshot import Job, Request, Running, WaitingClass
 from muster.scheduler.variants import Variant
-from muster.specs.quantities import CPU, MEMORY, WHOLE, is_device
+from muster.scheduler.victims import Group, Victims
+from muster.specs.quantities import is_device
 from muster.specs.queue_paths import branch, lineage
 from muster.specs.queue_rules import inherited
 
@@ -20,11 +21,6 @@ Ground = Literal["backfill", "priority", "guarantee"]
 Condition = Literal["any", "reclaim", "swap"]
 """To reclaim is to stop at least one borrower. To swap is to take no more than lower priorities had."""
 _ONLY_GROUND: Mapping[Condition, Ground] = {"reclaim": "guarantee", "swap": "priority"}
-
-# Stopping a job costs something even if it has only just started.
-RESTART_SECONDS = 60
-# For comparing work only: this many cores count as one device.
-CORES_PER_DEVICE = 16
 
 
 @dataclass(frozen=True)
@@ -39,7 +35,7 @@ Claim = tuple[Hold, list[Eviction]]
 
 def may_displace_others(board: Board, request: Request) -> bool:
     by_priority = inherited(board.snapshot.queues, request.queue, "preempt_lower_priority")
-    return bool(by_priority or board.guarantees.covers(request.queue))
+    return bool(by_priority or board.guarantees.covering(request.queue))
 
 
 def could_preempt(board: Board, request: Request, job: Job) -> bool:
@@ -49,15 +45,15 @@ def could_preempt(board: Board, request: Request, job: Job) -> bool:
 
 
 def find_claim(
-    board: Board, waiting: WaitingClass, job: Job, variants: Sequence[Variant]
+    board: Board, victims: Victims, waiting: WaitingClass, job: Job, variants: Sequence[Variant]
 ) -> tuple[Hold, list[Eviction], frozenset[int]] | None:
     """The claim, its victims, and the holds whose room it may have taken."""
-    preemptor = Preemptor(board, waiting, job)
+    preemptor = Preemptor(board, victims, waiting, job)
     for outranked, group in board.standings(waiting.request, job, variants).items():
         views: list[tuple[frozenset[int], Condition]] = [
             (outranked, "any"),
             # A team's own large gang must not keep it from taking its share back from borrowers.
-            (outranked | _would_borrow_in(board, waiting.request.queue), "reclaim"),
+            (outranked.union(_teammates_that_would_borrow(board, waiting.request.queue)), "reclaim"),
             # Inside a queue, one job may replace another even in held room, if no known start gets later.
             (outranked | board.unharmed_by(job), "swap"),
         ]
@@ -69,108 +65,129 @@ def find_claim(
     return None
 
 
-def _would_borrow_in(board: Board, queue: str) -> set[int]:
-    own = (hold for hold in board.holds.values() if hold.request.queue == queue)
-    return {hold.job.id for hold in own if not board.guarantees.within(lineage(queue), hold.variant.usage)}
+def _teammates_that_would_borrow(board: Board, queue: str) -> Iterator[int]:
+    within = board.guarantees.within
+    for job_id, hold in board.holds.items():
+        theirs, usage = lineage(hold.request.queue), hold.variant.usage
+        if theirs[-1] in lineage(queue) and not (
+            within(theirs, usage) or within(branch(theirs[0], queue), usage)
+        ):
+            yield job_id
+
+
+def renew_claim(board: Board, waiting: WaitingClass, job: Job) -> Hold | None:
+    """A claim keeps its nodes, so that claims do not take each other's."""
+    request, earlier = waiting.request, job.reservation
+    assert earlier is not None
+    variants = board.permitted_variants(request)
+    leaving = [board.running[job_id] for job_id in sorted(earlier.awaits & board.stopping)]
+    free, gone = board.rooms_without(request.cluster, leaving), Tally(leaving)
+    for variant in variants:
+        if variant.pools != earlier.pools or board.quota.exceeded(request, variant.usage, gone):
+            continue
+        if placement := place_on(free, variant, earlier.nodes, {}):
+            return _claim(board, waiting, job, Clearance(leaving, placement))
+    return None
+
+
+def _claim(board: Board, waiting: WaitingClass, job: Job, clearance: Clearance) -> Hold:
+    now = board.now
+    ends = (one.gone_by(now) if one.stop_at is not None else now + one.job.grace for one in clearance.leaving)
+    return hold_nodes(board, waiting, job, clearance, max(ends, default=now), claim=True)
 
 
 class Preemptor:
-    def __init__(self, board: Board, waiting: WaitingClass, job: Job) -> None:
-        self._board, self._waiting, self._job, self._request = board, waiting, job, waiting.request
+    def __init__(self, board: Board, victims: Victims, waiting: WaitingClass, job: Job) -> None:
+        self._board, self._victims, self._waiting, self._job = board, victims, waiting, job
+        self._request, self._guests = waiting.request, victims.guests_of(job)
         self._by_priority = inherited(board.snapshot.queues, self._request.queue, "preempt_lower_priority")
 
     def plan(self, variants: Sequence[Variant], condition: Condition) -> Claim | None:
         """Nothing is stopped unless the job then fits, nor if those that are stopping anyway will do."""
         options, only = [], _ONLY_GROUND.get(condition)
-        claimed = self._job.reservation and self._job.reservation.claim
         for variant in variants:
-            grounds = {key: ground for key, ground in self._grounds(variant) if only in (None, ground)}
-            if (grounds or claimed) and (clearance := self._clear(variant, grounds)):
-                victims = [one for one in clearance.leaving if one.stop_at is None]
-                if condition == "any" or (self._is_swap(victims) if condition == "swap" else victims):
-                    options.append((sum(map(self._lost_work, victims)), clearance, victims, grounds))
+            for evened_out in self._parents_to_even_out(variant):
+                groups = {one: why for one, why in self._grounds(variant, evened_out) if only in (None, why)}
+                if clearance := self._clear(variant, groups, evened_out):
+                    victims = [one for one in clearance.leaving if one.stop_at is None]
+                    if condition == "any" or (self._is_swap(victims) if condition == "swap" else victims):
+                        options.append((clearance, self._evictions(victims, groups)))
+                    break
         if not options:
             return None
-        _, clearance, victims, grounds = min(options, key=lambda option: option[0])
-        evictions = [Eviction(one.job.id, self._job.id, grounds[one.job.id]) for one in victims]
-        return self._claim(clearance), evictions
+        clearance, evictions = min(options, key=lambda option: sum(option[1].values()))
+        return _claim(self._board, self._waiting, self._job, clearance), list(evictions)
+
+    def _evictions(self, victims: Sequence[Running], groups: Mapping[Group, Ground]) -> dict[Eviction, float]:
+        """Each with the work that it loses."""
+        group_of = {job_id: group for group in groups for job_id in group.lost_work}
+        taken = ((one.job.id, group_of[one.job.id]) for one in victims)
+        return {Eviction(key, self._job.id, groups[group]): group.lost_work[key] for key, group in taken}
 
     def _is_swap(self, victims: Sequence[Running]) -> bool:
         ask = self._request.ask
         scarce = list(filter(is_device, ask)) or ask
         return all(sum(one.usage.get(resource, 0) for one in victims) >= ask[resource] for resource in scarce)
 
-    def renew(self, variants: Iterable[Variant]) -> Hold | None:
-        """A claim keeps its nodes, so that claims do not take each other's."""
-        board, request, earlier = self._board, self._request, self._job.reservation
-        assert earlier is not None
-        leaving = [board.running[job_id] for job_id in sorted(earlier.awaits & board.stopping)]
-        free, gone = rooms_without(board, request.cluster, leaving), Tally(leaving)
-        for variant in variants:
-            if variant.pools != earlier.pools or board.quota.exceeded(request, variant.usage, gone):
-                continue
-            if placement := place_on(free, variant, earlier.nodes, {}):
-                return self._claim(Clearance(leaving, placement))
-        return None
+    def _parents_to_even_out(self, variant: Variant) -> Iterator[Sequence[str]]:
+        """None at first. Then those that the job would take over their guarantee because siblings borrow."""
+        yield ()
+        guarantees = self._board.guarantees
+        covering = guarantees.covering(self._request.queue)
+        over = [path for path in covering[1:] if guarantees.exceeded(path, variant.usage)]
+        if over and guarantees.within(covering[:1], variant.usage):
+            yield over
 
-    def _claim(self, clearance: Clearance) -> Hold:
-        now = self._board.now
-        ends = (
-            one.gone_by(now) if one.stop_at is not None else now + one.job.grace for one in clearance.leaving
-        )
-        return hold_nodes(
-            self._board, self._waiting, self._job, clearance, max(ends, default=now), claim=True
-        )
-
-    def _clear(self, variant: Variant, grounds: Mapping[int, Ground]) -> Clearance | None:
-        board, request = self._board, self._request
-        stopping = dict.fromkeys(board.stopping, 0.0)
-        if stopping and (free := Clearing(board, request, stopping).cheapest([variant], spare=True)):
-            return free
-
-        def permit(victim: Running, lacking: Set[str], gone: Tally) -> bool:
-            if victim.stop_at is not None or grounds[victim.job.id] != "guarantee":
-                return True
-            return board.guarantees.lends(victim, request, lacking, gone)
-
-        # Most queues are not over their guarantee at all, and their jobs need not be searched.
-        possible: dict[tuple[str, ...], bool] = {}
-        costs = {}
-        for job_id, ground in grounds.items():
-            if (victim := board.running[job_id]).stop_at is None and self._is_exposed(victim):
-                if (key := (ground, victim.request.queue, *victim.usage)) not in possible:
-                    possible[key] = permit(victim, set(request.ask), Tally())
-                if possible[key]:
-                    costs[job_id] = self._lost_work(victim)
-        return (
-            Clearing(board, request, stopping | costs, permit).cheapest([variant], spare=True)
-            if costs
-            else None
-        )
-
-    def _grounds(self, variant: Variant) -> Iterator[tuple[int, Ground]]:
-        """Each job that was running when the pass began, and that this one has a right to stop."""
+    def _grounds(self, variant: Variant, evened_out: Sequence[str]) -> Iterator[tuple[Group, Ground]]:
+        """The jobs that this one has a right to stop."""
         board, ours = self._board, self._request
-        within = cache(lambda queue: board.guarantees.within(branch(ours.queue, queue), variant.usage))
-        for theirs, job_ids in board.running_classes:
-            if theirs.preemption == "never":
-                continue
-            if theirs.queue == ours.queue and self._by_priority and theirs.priority < ours.priority:
-                yield from ((job_id, "priority") for job_id in job_ids)
+
+        @cache
+        def within(queue: str) -> bool:
+            paths = (path for path in branch(ours.queue, queue) if path not in evened_out)
+            return board.guarantees.within(paths, variant.usage)
+
+        for group in [*self._victims.exposed, *self._guests]:
+            theirs = group.sample.request
+            if theirs.preemption == "anytime" and group in self._guests:
+                yield group, "backfill"
+            elif theirs.queue == ours.queue and self._by_priority and theirs.priority < ours.priority:
+                yield group, "priority"
             elif within(theirs.queue):
-                yield from ((job_id, "guarantee") for job_id in job_ids)
-        for guest in board.guests(self._job):
-            if guest.request.preemption == "anytime" and guest.job.id not in board.started:
-                yield guest.job.id, "backfill"
+                yield group, "guarantee"
 
-    def _is_exposed(self, victim: Running) -> bool:
-        """Its queue's `min_runtime` is over, or it is in this job's held room."""
-        now, safe_for = self._board.now, self._board.min_runtime(victim.request.queue)
-        ran_for = 0 if victim.started_at is None else max(now - victim.started_at, 0)
-        return ran_for >= safe_for or self._job.id in victim.hosts
+    def _clear(
+        self, variant: Variant, groups: Mapping[Group, Ground], evened_out: Sequence[str]
+    ) -> Clearance | None:
+        board, request, guarantees = self._board, self._request, self._board.guarantees
+        claimed = self._job.reservation and self._job.reservation.claim
+        if not (groups or claimed) or not (claimed or self._victims.may_search(self._waiting.id)):
+            return None
+        quota = board.quota.tightened(request.queue, {path: guarantees.of(path) for path in evened_out})
+        # Most queues are not over their guarantee at all, and their jobs need not be searched.
+        lending = {
+            group: ground
+            for group, ground in groups.items()
+            if ground != "guarantee" or guarantees.lends(group.sample, request, request.ask.keys(), Tally())
+        }
+        if not (lending or board.stopping) or not self._victims.could_make_room(
+            lending, request, variant, quota
+        ):
+            return None
+        return self._search(variant, {}, quota) or (
+            self._search(variant, lending, quota) if lending else None
+        )
 
-    def _lost_work(self, victim: Running) -> float:
-        usage = victim.usage
-        devices = sum(amount for name, amount in usage.items() if is_device(name) and "/" not in name)
-        size = devices + usage.get(CPU, 0) / CORES_PER_DEVICE + bool(usage.get(MEMORY))
-        return max(size, 1) / WHOLE * (max(self._board.now - victim.placed_at, 0) + RESTART_SECONDS)
+    def _search(self, variant: Variant, groups: Mapping[Group, Ground], quota: QuotaBook) -> Clearance | None:
+        board, request = self._board, self._request
+        costs = {key: work for group in groups for key, work in group.lost_work.items()}
+        costs |= dict.fromkeys(board.stopping, 0.0)
+        outright = board.stopping.union(*(one.lost_work for one, why in groups.items() if why != "guarantee"))
+
+        def permit(victim: Running, lacking: Set[str], taken: Tally) -> bool:
+            return victim.job.id in outright or board.guarantees.lends(victim, request, lacking, taken)
+
+        clearing = Clearing(board, request, costs, permit=permit, quota=quota)
+        if not (found := costs and clearing.cheapest([variant], spare=True)):
+            self._victims.searched_in_vain += len(costs)
+        return found or None

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from copy import copy, deepcopy
 from typing import Literal, NamedTuple
 
 from muster.scheduler.snapshot import Request, Running
@@ -39,6 +40,11 @@ class Bound(NamedTuple):
     def counts(self, asker: Request, other: Request) -> bool:
         """Whether the other request's jobs use this same limit."""
         return self.queue in lineage(other.queue) and (self.kind != "user_max" or other.owner == asker.owner)
+
+    def is_used_by(self, asker: Request, job: Running) -> bool:
+        return self.counts(asker, job.request) and (
+            self.resource == JOBS or amount_of(job.usage, self.resource) > 0
+        )
 
 
 class Tally:
@@ -92,6 +98,19 @@ class QuotaBook:
 
     def exceeded(self, request: Request, usage: Resources, gone: Tally | None = None) -> list[Bound]:
         return [bound for bound in self.bounds(request, usage, gone) if bound.is_exceeded]
+
+    def tightened(self, leaf: str, maxima: Mapping[str, Resources]) -> "QuotaBook":
+        """The same books, as if these queues above the leaf had these maxima too."""
+        book, limits = copy(self), list(self._limits_on(leaf))
+        for path, amounts in maxima.items():
+            limits += [("queue_max", path, resource, limit) for resource, limit in amounts.items()]
+        book._limits = {leaf: limits}
+        return book
+
+    def with_holds_as_now(self) -> "QuotaBook":
+        book = copy(self)
+        book.held = deepcopy(self.held)
+        return book
 
     def _limits_on(self, leaf: str) -> Iterator[tuple[Kind, str, str, int]]:
         for path in lineage(leaf):

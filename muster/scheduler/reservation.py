@@ -1,7 +1,7 @@
 """Placeholders for a job that cannot start yet: first for its quota, then on the nodes ready soonest."""
 
-from collections import ChainMap, Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import replace
 from itertools import groupby
 from math import inf
@@ -10,21 +10,18 @@ from muster.scheduler.board import Bid, Board, Hold
 from muster.scheduler.clearing import Clearance, Clearing
 from muster.scheduler.placement import Placement, place, place_on
 from muster.scheduler.quota import Bound, Tally
-from muster.scheduler.rooms import Room
+from muster.scheduler.rooms import NO_DEVICES, Pool
 from muster.scheduler.snapshot import Job, Request, Reservation, Running, WaitingClass
 from muster.scheduler.variants import Variant
-from muster.scheduler.zones import with_shares
+from muster.scheduler.zones import Site, with_shares
 from muster.specs.quantities import GPU, WHOLE
 from muster.specs.queue_paths import lineage
 
 # Waiting for a job that has a time limit is as nothing beside waiting for one that has none.
 _COST_OF_A_LIMITED_JOB = 1e-6
 
-
-def rooms_without(board: Board, cluster: str, leaving: Iterable[Running]) -> Mapping[str, Room]:
-    free = board.site(cluster).whole.free
-    shares = (share for job in leaving if job.request.cluster == cluster for share in job.shares)
-    return ChainMap(with_shares(free, shares, 1), free)
+Turn = str | tuple[str, Pool]
+"""What only one job at a time reserves in: a queue's max, or a cluster's pool."""
 
 
 def hold_nodes(
@@ -41,7 +38,7 @@ def hold_nodes(
     # If it is known when the busy devices come free, holding those leaves the free ones to others.
     sign = 1 if ready_at is not None and not claim else -1
     preferences = {node: tuple(sign * free for free in now[node].devices) for node in placement.nodes}
-    then = rooms_without(board, cluster, clearance.leaving)
+    then = board.rooms_without(cluster, clearance.leaving)
     placement = place_on(then, variant, placement.nodes_by_role, preferences) or placement
     reservation = Reservation(
         since=job.reservation.since if job.reservation else board.now,
@@ -57,7 +54,7 @@ def hold_nodes(
 
 def _held(board: Board, waiting: WaitingClass, job: Job, placement: Placement) -> int:
     """Room that is lent still counts as held."""
-    free, held = rooms_without(board, waiting.request.cluster, board.guests(job)), 0
+    free, held = board.rooms_without(waiting.request.cluster, board.guests(job)), 0
     left = {node: free[node] for node in placement.nodes}
     for role, need in placement.variant.roles:
         for node in placement.nodes_by_role[role.name]:
@@ -69,7 +66,7 @@ def _held(board: Board, waiting: WaitingClass, job: Job, placement: Placement) -
 
 
 def find_reservation(
-    board: Board, waiting: WaitingClass, job: Job, variants: Sequence[Variant], spoken_for: Set[str]
+    board: Board, waiting: WaitingClass, job: Job, variants: Sequence[Variant], spoken_for: Set[Turn]
 ) -> tuple[Hold, frozenset[int]] | None:
     """The hold, and the holds whose turn or room it may have taken."""
     for beaten, group in board.standings(waiting.request, job, variants).items():
@@ -88,17 +85,21 @@ def _would_keep(board: Board, bid: Bid, hold: Hold) -> bool:
     return all(board.outranks(rival, hold.bid) for rival in rivals)
 
 
-def limits_in_hand(board: Board, request: Request, variants: Sequence[Variant]) -> set[str]:
-    """For a job that got no reservation: the queues of its max, if it lacks only its turn in a pool."""
-    for variant in variants:
-        limited = _limited(board, request, variant)
-        if (
-            limited
-            and not board.quota.exceeded(request, variant.usage)
-            and board.fits_when_vacant(request, variant)
-        ):
-            return limited
-    return set()
+def turns_awaited(board: Board, request: Request, variants: Sequence[Variant]) -> set[Turn]:
+    """For a job that lacks only a pool's turn: the other turns that it will need at the same moment."""
+    able = [
+        variant
+        for variant in variants
+        if not board.quota.exceeded(request, variant.usage) and board.fits_when_vacant(request, variant)
+    ]
+    turns: set[Turn] = set(next(filter(None, (_limited(board, request, one) for one in able)), ()))
+    if able and all(len(variant.pools) > 1 for variant in able):
+        turns |= _turns_in(request, able[0].pools)
+    return turns
+
+
+def _turns_in(request: Request, pools: Iterable[Pool]) -> set[Turn]:
+    return {(request.cluster, pool) for pool in pools}
 
 
 def _limited(board: Board, request: Request, variant: Variant) -> set[str]:
@@ -114,37 +115,36 @@ class Reserver:
         waiting: WaitingClass,
         job: Job,
         outranks: Set[int] = frozenset(),
-        spoken_for: Set[str] = frozenset(),
+        spoken_for: Set[Turn] = frozenset(),
     ) -> None:
         self._board, self._waiting, self._job, self._request = board, waiting, job, waiting.request
         rivals = [hold for key, hold in board.holds.items() if key not in outranks]
-        self._taken_queues = {hold.reservation.queue for hold in rivals} | spoken_for
-        here = [hold for hold in rivals if hold.request.cluster == self._request.cluster]
-        self._taken_pools = {pool for hold in here for pool in hold.reservation.pools}
+        self._taken: set[Turn] = {hold.reservation.queue for hold in rivals}
+        self._taken.update(spoken_for, *(_turns_in(one.request, one.reservation.pools) for one in rivals))
 
-    def reserve(self, variants: Sequence[Variant]) -> Hold | None:
+    def reserve(self, variants: Sequence[Variant], *, quota_only: bool = False) -> Hold | None:
         board, request, earlier = self._board, self._request, self._job.reservation
         lent = Tally(board.guests(self._job))
         shortages = {variant: board.quota.exceeded(request, variant.usage, lent) for variant in variants}
         in_quota = [variant for variant in variants if not shortages[variant]]
         has_turn = [
-            one for one in in_quota if self._taken_pools.isdisjoint(one.pools) and self._has_nodes(one)
+            one
+            for one in in_quota
+            if self._taken.isdisjoint(_turns_in(request, one.pools)) and self._has_nodes(one)
         ]
-        if has_turn and (hold := self._on_timeline(has_turn) or self._without_estimate(has_turn)):
+        if has_turn and not quota_only and (hold := self._on_nodes(has_turn)):
             return hold
-        for variant in in_quota or variants:
+        for variant in has_turn or in_quota or variants:
             # A job that waits for its owner's cap, or like any other for max_jobs, blocks nobody.
             if any(bound.kind != "queue_max" for bound in shortages[variant]):
                 continue
             wanted = [bound.queue for bound in shortages[variant][:1]]
             # Quota that it has gathered stays its own while it waits for the next queue up, or for a pool.
             kept = [earlier.queue] if earlier and earlier.queue in _limited(board, request, variant) else []
-            queue = max(
-                wanted + kept, key=lambda path: (path not in self._taken_queues, -len(path)), default=""
-            )
-            if not queue or queue in self._taken_queues or not self._has_nodes(variant):
+            queue = max(wanted + kept, key=lambda path: (path not in self._taken, -len(path)), default="")
+            if not queue or queue in self._taken or not self._has_nodes(variant):
                 continue
-            if hold := self._hold_quota(variant, queue, lent):
+            if hold := self._hold_quota(variant, queue, lent, due=quota_only and bool(has_turn)):
                 return hold
         return None
 
@@ -155,7 +155,8 @@ class Reserver:
     def _gone_by(self, one: Running) -> float:
         now = self._board.now
         if one.stop_at is None and one.request.preemption == "anytime" and self._job.id in one.hosts:
-            return min(now + one.job.grace, one.gone_by(now))
+            # Counting its grace would let other jobs backfill for that much longer, again and again.
+            return now
         return one.gone_by(now)
 
     def _departures(self) -> Iterator[tuple[float, list[Running]]]:
@@ -167,7 +168,8 @@ class Reserver:
         for end, group in groupby(ends, key=lambda pair: pair[0]):
             yield end, [self._board.running[key] for _, key in group]
 
-    def _hold_quota(self, variant: Variant, queue: str, lent: Tally) -> Hold | None:
+    def _hold_quota(self, variant: Variant, queue: str, lent: Tally, *, due: bool) -> Hold | None:
+        """Quota is not lent if it is `due`: the job may start or get nodes later in this pass."""
         board, request = self._board, self._request
         below = lineage(request.queue)[: lineage(request.queue).index(queue) + 1]
 
@@ -176,8 +178,8 @@ class Reserver:
 
         if short(Tally(one for one in board.running.values() if not one.is_stuck(board.now))):
             return None
-        ready_at, gone = None, Tally()
-        for end, jobs in self._departures() if short(gone) else ():
+        ready_at, gone = board.now if due else None, Tally()
+        for end, jobs in self._departures() if short(gone) and not due else ():
             for one in jobs:
                 gone.add(one.request, one.usage)
             if not short(gone):
@@ -189,10 +191,19 @@ class Reserver:
         reservation = Reservation(since=since, queue=queue, ready_at=ready_at, held=min(parts, default=tasks))
         return Hold(self._waiting, self._job, variant, reservation)
 
-    def _on_timeline(self, variants: Sequence[Variant]) -> Hold | None:
-        """Let jobs leave in the order of their time limits, until the gang fits."""
+    def _on_nodes(self, variants: Sequence[Variant]) -> Hold | None:
         board, request = self._board, self._request
         site = board.site(request.cluster)
+        # Holding a GPU node's CPUs would leave its GPUs idle.
+        if NO_DEVICES in variants[0].pools and board.fits_when_vacant(
+            request, variants[0], without_devices=True
+        ):
+            site = site.without_devices()
+        return self._on_timeline(site, variants) or self._without_estimate(site, variants)
+
+    def _on_timeline(self, site: Site, variants: Sequence[Variant]) -> Hold | None:
+        """Let jobs leave in the order of their time limits, until the gang fits."""
+        board, request = self._board, self._request
         free, left = dict(site.free), list[Running]()
         needs = {need for variant in variants for _, need in variant.roles}
         zone_of = {node: at for at, zone in enumerate(site.zones(request.within)) for node in zone.free}
@@ -226,7 +237,7 @@ class Reserver:
                 return _awaiting_only_neighbours(hold, left)
         return None
 
-    def _without_estimate(self, variants: Sequence[Variant]) -> Hold | None:
+    def _without_estimate(self, site: Site, variants: Sequence[Variant]) -> Hold | None:
         """Wait for few jobs, and change nodes only for fewer still: then the wait is sure to end."""
         board, earlier = self._board, self._job.reservation
         able = [one for one in board.running.values() if not one.is_stuck(board.now)]
@@ -237,32 +248,36 @@ class Reserver:
             choices.insert(
                 0, {key: cost for key, cost in costs.items() if key not in endless or key in earlier.awaits}
             )
-        found = (Clearing(board, self._request, one).cheapest(variants, spare=False) for one in choices)
+        found = (
+            Clearing(board, self._request, one, site=site).cheapest(variants, spare=False) for one in choices
+        )
         clearance = min(
             filter(None, found),
             key=lambda one: sum(endless.get(job.job.id, 0) for job in one.leaving),
             default=None,
-        ) or self._on_vacant_nodes(variants, able)
+        ) or self._on_vacant_nodes(site, variants, able)
         if not clearance:
             return None
         ready_at = max(map(self._gone_by, clearance.leaving), default=board.now)
         return hold_nodes(board, self._waiting, self._job, clearance, ready_at if ready_at < inf else None)
 
-    def _on_vacant_nodes(self, variants: Sequence[Variant], able: Sequence[Running]) -> Clearance | None:
+    def _on_vacant_nodes(
+        self, site: Site, variants: Sequence[Variant], able: Sequence[Running]
+    ) -> Clearance | None:
         """For a gang of mixed roles whose fit is too tight for the greedy search."""
-        board, request = self._board, self._request
-        site = board.site(request.cluster).having(rooms_without(board, request.cluster, able))
+        request, vacant = self._request, self._board.rooms_without(self._request.cluster, able)
+        site = site.having({node: vacant[node] for node in site.free})
         if not (placement := place(site, variants, request.within)):
             return None
-        return Clearance(_on_nodes(able, request.cluster, placement), placement)
+        return Clearance(_neighbours(able, request.cluster, placement), placement)
 
 
-def _on_nodes(jobs: Iterable[Running], cluster: str, placement: Placement) -> list[Running]:
+def _neighbours(jobs: Iterable[Running], cluster: str, placement: Placement) -> list[Running]:
     here = (job for job in jobs if job.request.cluster == cluster)
     return [job for job in here if any(share.node in placement.nodes for share in job.shares)]
 
 
 def _awaiting_only_neighbours(hold: Hold, left: Iterable[Running]) -> Hold:
     assert hold.placement is not None
-    awaits = frozenset(job.job.id for job in _on_nodes(left, hold.request.cluster, hold.placement))
+    awaits = frozenset(job.job.id for job in _neighbours(left, hold.request.cluster, hold.placement))
     return replace(hold, reservation=replace(hold.reservation, awaits=awaits))

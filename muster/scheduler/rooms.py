@@ -93,11 +93,6 @@ class Room(NamedTuple):
     def free_in(self, pool: Pool) -> int:
         return sum(max(self.devices[position], 0) for position in self.layout.positions.get(pool, ()))
 
-    def is_overdrawn_by(self, share: Share) -> bool:
-        """For a room from which the share has already been taken."""
-        plain = (share.cpu and self.cpu < 0) or (share.memory and self.memory < 0)
-        return bool(plain) or any(self.devices[position] < 0 for position, _ in share.devices)
-
 
 _Wanted = tuple[tuple[Pool, int], ...]
 

@@ -105,6 +105,8 @@ class Reservation:
     """A waiting job's placeholders, one for each of its tasks, as the last pass left them."""
 
     since: float
+    position: int = 0
+    """Reservations are renewed in the order in which they were granted."""
     queue: str = ""
     """If it holds only quota: the highest queue in which it does."""
     nodes: Mapping[str, Sequence[str]] = field(default_factory=dict)
@@ -131,6 +133,7 @@ class Job(NamedTuple):
     lost_a_node: bool = False
     reservation: Reservation | None = None
     gang_timeout: float | None = None
+    fails_on_timeout: bool = False
 
     @property
     def span(self) -> float:

@@ -102,6 +102,9 @@ class Site:
     def having(self, free: Mapping[str, Room]) -> "Site":
         return Site(self.cluster, free, self.whole.scorer)
 
+    def without_devices(self) -> "Site":
+        return self.having({node: room for node, room in self.free.items() if not room.devices})
+
 
 def with_shares(free: Mapping[str, Room], shares: Iterable[Share], sign: int) -> dict[str, Room]:
     """The rooms that change when the shares are given back (1) or taken (-1). Other nodes are left out."""

@@ -78,11 +78,17 @@ def job(
     limit=None,
     grace=30,
     timeout=None,
+    fails=False,
     avoid=frozenset(),
     **one_role,
 ):
     own = Job(
-        0, limit and parse_duration(limit), grace, avoid, gang_timeout=timeout and parse_duration(timeout)
+        0,
+        limit and parse_duration(limit),
+        grace,
+        avoid,
+        gang_timeout=timeout and parse_duration(timeout),
+        fails_on_timeout=fails,
     )
     return Asking(
         f"root.{queue}", owner, cluster, roles or (role(**one_role),), priority, preemption, within, own

@@ -9,7 +9,7 @@ from muster.scheduler import Listing, plan
 from muster.scheduler.snapshot import Running
 from muster.specs.gpu_models import amount_of, model_matches
 from muster.specs.queue_paths import branch, lineage
-from muster.specs.queue_rules import guarantees, inherited
+from muster.specs.queue_rules import inherited
 
 
 def usage_of(state, one):
@@ -70,7 +70,7 @@ def check_quota(state, jobs, new):
 def check_evictions(state, decided):
     running = {one.job.id: one for one in state.running}
     requests = {job.id: waiting.request for waiting, job in state.waiting_jobs()}
-    amounts, taken_from = guarantees(state.queues), {}
+    amounts, taken_from = {path: queue.guaranteed for path, queue in state.queues.items()}, {}
     for eviction in decided.evictions:
         victim, asker = running[eviction.victim], requests[eviction.for_job]
         assert decided.reservations[eviction.for_job].claim
@@ -112,8 +112,11 @@ def check_no_victim_could_be_spared(state, decided):
         return
     victims = {eviction.victim for eviction in decided.evictions}
     waiting, job = next(pair for pair in state.waiting_jobs() if pair[1].id in decided.reservations)
+    parents = {path for path in lineage(waiting.request.queue)[1:] if state.queues[path].guaranteed}
+    inside = {one.job.id for one in state.running if parents.intersection(lineage(one.request.queue))}
     alone = [replace(waiting, count=1, jobs=[job._replace(reservation=None)])]
-    for spared in victims:
+    # A sibling may have to go so that the parent is within its guarantee, and the others can be stopped.
+    for spared in victims - inside or victims:
         left = [one for one in state.running if one.job.id not in victims - {spared}]
         assert not plan(replace(state, running=left, waiting=alone)).starts
 

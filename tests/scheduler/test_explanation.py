@@ -115,3 +115,56 @@ def test_a_cluster_that_grows_may_add_the_room():
     assert [blocker.kind for blocker in explain(state, 1).blockers] == ["capacity", "provisioning"]
     state = replace(state, clusters={"lab": replace(state.clusters["lab"], nodes=[], in_doubt=[])})
     assert [blocker.kind for blocker in explain(state, 1).blockers] == ["capacity", "provisioning"]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "cluster", "basis"),
+    [
+        ([node(gpu=4)], {"grows": True}, "It is not known when the cluster will add the room."),
+        ([node(gpu=8)], {"outage": "no answer"}, "It is not known when the cluster will start jobs."),
+        ([], {}, "It is not known when the cluster will start jobs."),
+    ],
+)
+def test_a_cluster_is_not_said_to_be_drained_when_it_is_something_else(nodes, cluster, basis):
+    assert explain(snapshot(nodes, job(gpu=8), **cluster), 1).basis == basis
+
+
+def test_a_job_at_its_owners_cap_waits_only_for_its_owners_jobs():
+    pool = Timeline(node(gpu=8), a={"user_max": {"gpu": 1}})
+    *_, last = pool.submit(job(gpu=1, owner="bob"), job(gpu=1), job(cpu=1), job(gpu=1))
+    assert pool.why(last).basis == "It waits for job 2, which has no time limit."
+
+
+def test_a_reservation_in_another_pool_under_a_roomy_max_is_no_blocker():
+    pool = Timeline(node("a", gpu=4, model="A100"), node("h", gpu=4, model="H100"), a={"max": {"gpu": 99}})
+    *_, last = pool.submit(*[job(gpu=4, models=[model]) for model in ("A100", "H100")] * 2)
+    assert pool.kinds(last) == ["capacity"]
+
+
+def test_a_job_is_told_that_min_runtime_keeps_it_from_preempting():
+    pool = Timeline(node(gpu=8), a={"guaranteed": {"gpu": 8}}, b={"min_runtime": "2h"})
+    pool.run(job(queue="b", gpu=8))
+    pool.wait("30m")
+    owner = pool.submit(job(gpu=4))
+    assert (
+        messages(pool, owner)[-1] == "It would preempt job 1, which min_runtime protects for another 1h 30m."
+    )
+    assert pool.why(owner).starts_at == 2 * 3600 + 30
+
+
+@pytest.mark.parametrize("limit", ["5h", None])
+def test_estimates_count_on_a_gang_timeout(limit):
+    pool = Timeline(node(gpu=8))
+    _, gang, small = pool.submit(job(gpu=4, limit=limit), job(gpu=8, timeout="30m"), job(gpu=4, limit="10h"))
+    assert pool.why(small).starts_at == 1800
+    if limit:
+        assert pool.why(gang).starts_at == 1800 + 10 * 3600 + 30
+    else:
+        assert pool.why(gang).basis == "It waits for job 1, which has no time limit."
+
+
+def test_a_gang_that_would_fail_on_its_timeout_gets_no_start_and_delays_nobody_after_that():
+    pool = Timeline(node(gpu=8))
+    _, gang, behind = pool.submit(job(gpu=4, limit="5h"), job(gpu=8, timeout="30m", fails=True), job(gpu=8))
+    assert (pool.why(gang).starts_at, pool.why(behind).starts_at) == (None, 5 * 3600 + 30)
+    assert "gang.timeout ends first" in pool.why(gang).basis

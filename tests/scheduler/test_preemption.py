@@ -1,5 +1,6 @@
 import pytest
 
+from muster.scheduler import victims
 from tests.scheduler.builders import Timeline, job, node
 
 OWNS_4 = {"guaranteed": {"gpu": 4}}
@@ -23,13 +24,13 @@ def test_a_borrower_makes_way_whole_and_runs_again_later():
 @pytest.mark.parametrize("weight", [1e-6, 1, 1e6])
 def test_freed_room_is_held_for_the_job_it_was_freed_for_and_evictions_stop(weight):
     pool = Timeline(node(gpu=4), a=OWNS_4, b={"weight": weight})
-    victims = pool.run(*[borrower(gpu=1, limit="1m")] * 4)
+    borrowers = pool.run(*[borrower(gpu=1, limit="1m")] * 4)
     owner = pool.submit(job(gpu=4))
-    for victim in victims:
+    for victim in borrowers:
         assert not pool.running
         pool.end(victim)
     pool.settle()
-    assert (pool.running, sorted(pool.evicted)) == ({owner}, victims)
+    assert (pool.running, sorted(pool.evicted)) == ({owner}, borrowers)
 
 
 def test_queues_that_are_each_over_in_one_resource_do_not_evict_each_other():
@@ -264,3 +265,58 @@ def test_a_teams_own_large_gang_keeps_idle_room_from_it_but_not_what_borrowers_h
     owner = pool.submit(job(gpu=4))
     pool.settle()
     assert (pool.evicted, owner in pool.running) == ([young], True)
+
+
+def test_a_sibling_queues_large_gang_does_not_keep_the_parents_guarantee_from_it_either():
+    pool = Timeline(node(gpu=8), t=OWNS_4)
+    pool.run(*[borrower(gpu=1)] * 8)
+    pool.submit(job(queue="t.y", gpu=8))
+    small = pool.submit(job(queue="t.x", gpu=1))
+    pool.settle()
+    assert (pool.evicted, small in pool.running) == ([8], True)
+
+
+@pytest.mark.parametrize(
+    ("queues", "sibling", "evicted"),
+    [
+        pytest.param({"t": OWNS_4}, "borrowed", [1, 6, 7, 8], id="the sibling makes way in the parent"),
+        pytest.param({"b": OWNS_4}, "borrowed", [1, 6, 7, 8], id="the outsider keeps its own"),
+        pytest.param({}, "never", [5, 6, 7, 8], id="a parent without a guarantee is no bound"),
+    ],
+)
+def test_a_guarantee_is_met_when_a_sibling_and_an_outsider_both_borrow(queues, sibling, evicted):
+    pool = Timeline(node(gpu=8), t_x=OWNS_4, **queues)
+    pool.run(job(queue="t.y", gpu=1, preemption=sibling), *[borrower(gpu=1)] * 7)
+    owner = pool.submit(job(queue="t.x", gpu=4))
+    pool.settle()
+    assert (sorted(pool.evicted), owner in pool.running) == (evicted, True)
+
+
+def test_a_job_that_is_stopping_counts_once_against_what_its_queue_borrows():
+    pool = Timeline(node(gpu=8), a=OWNS_4, b=OWNS_4)
+    pool.run(*[borrower(gpu=2)] * 4)
+    pool.submit(job(gpu=1))
+    pool.submit(job(gpu=3))
+    assert pool.evicted == [4, 3]
+
+
+def test_no_victims_are_searched_for_where_all_of_them_together_would_not_do():
+    pool = Timeline(node("x", gpu=4), node("y", gpu=4), a=OWNS_4)
+    pool.run(job(replicas=2, gpu=3, queue="c"), *[borrower(gpu=1)] * 2)
+    pool.set_queue("c", min_runtime="1d")
+    pool.submit(job(gpu=4))
+    assert (pool.evicted, pool.plan.searched_in_vain) == ([], 0)
+
+
+def test_when_searches_fail_often_the_classes_take_turns_and_each_gets_one(monkeypatch):
+    monkeypatch.setattr(victims, "MOST_SEARCHED_IN_VAIN", 1)
+    pool = Timeline(node(gpu=8), a=OWNS_4, b={"guaranteed": {"gpu": 7}}, c=OWNS_4)
+    pool.run(*[borrower(gpu=1)] * 8)
+    hopeless = [job(gpu=4, cpu=cpu) for cpu in range(1, 9)]
+    *_, modest = pool.submit(*hopeless, job(gpu=1, queue="c"))
+    first_and_the_one_whose_turn_it_is = 2 * 8
+    assert (pool.evicted, pool.plan.searched_in_vain) == ([], first_and_the_one_whose_turn_it_is)
+    for _ in range(victims.SEARCH_TURNS):
+        pool.wait(f"{victims.SECONDS_OF_A_TURN}s")
+    pool.stop_victims()
+    assert modest in pool.running

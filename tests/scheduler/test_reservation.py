@@ -232,3 +232,68 @@ def test_turns_do_not_go_round_between_priorities_and_guarantees():
         pool.submit(job(gpu=4, queue=queue, priority=1))
     pool.step()
     assert [pool.step().releases for _ in range(4)] == [{}] * 4
+
+
+def test_queues_with_a_max_do_not_take_every_turn():
+    pool = Timeline(node(gpu=8), a={"max": {"gpu": 8}}, b={"max": {"gpu": 8}})
+    pool.submit(*(job(queue=queue, gpu=8, limit="1h") for _ in range(6) for queue in "ab"))
+    pool.wait("90m")
+    newcomer = pool.submit(job(queue="c", gpu=8, limit="1h"))
+    pool.wait("4h")
+    assert pool.started_at[newcomer] == 3 * 3600
+
+
+def test_gathered_quota_is_not_lent_in_the_pass_that_could_start_its_job():
+    pool = Timeline(node(gpu=16), a={"max": {"gpu": 4}})
+    _, large = pool.submit(job(gpu=4, limit="10m"), job(gpu=4))
+    pool.submit(job(gpu=1, limit="1h", owner="bob"))
+    pool.wait("10m")
+    assert pool.running == {large}
+
+
+def test_a_job_that_needs_two_pools_gets_both_turns():
+    pool = Timeline(node(gpu=2, fpga=2))
+    streams = (("gpu", 61), ("fpga", 73))
+    pool.submit(*(job(**{kind: 1}, limit=f"{limit + n * 7}m") for n in range(12) for kind, limit in streams))
+    both = pool.submit(job(gpu=1, fpga=1, queue="b"))
+    pool.wait("3h")
+    assert both in pool.running
+
+
+def test_reservations_of_one_pass_keep_the_order_in_which_they_were_granted():
+    pool = Timeline(node(gpu=4, cpu=16))
+    pool.run(job(gpu=1, cpu=8, limit="1h"), job(gpu=1, cpu=8, limit="5h"))
+    older, first = pool.submit(job(gpu=1, cpu=8, limit="9h"), job(queue="b", cpu=8, limit="9h"))
+    pool.wait("5h")
+    assert (pool.started_at[first], pool.started_at[older]) == (3600, 5 * 3600)
+
+
+def test_work_without_devices_reserves_a_gpu_node_only_if_it_needs_one():
+    pool = Timeline(node("gpus", gpu=8, cpu=128), node("plain", cpu=64))
+    pool.run(job(cpu=64, limit="25h"), job(gpu=1, cpu=100, limit="24h"))
+    fitting, too_large = pool.submit(job(cpu=64), job(cpu=128))
+    assert pool.reserving[fitting].nodes == {"worker": ["plain"]}
+    pool.end(1)
+    assert pool.reserving[too_large].nodes == {"worker": ["gpus"]}
+
+
+def test_the_grace_of_an_anytime_job_opens_no_new_window_for_backfill():
+    pool = Timeline(node(gpu=8))
+    _, large = pool.submit(job(gpu=4, limit="1h"), job(gpu=8))
+    pool.wait("59m")
+    pool.run(job(gpu=1, preemption="anytime", grace=3600))
+    assert pool.submit(job(gpu=1, limit="50m")) not in pool.running
+    assert pool.reserving[large].ready_at == 3630
+
+
+@pytest.mark.parametrize("rival", [{"gpu": 2, "models": ["T4"]}, {"gpu": 4, "owner": "bob"}])
+def test_a_guarantee_that_cannot_use_the_room_does_not_keep_a_priority_from_its_turn(rival):
+    b = {"guaranteed": {"gpu": 6}, "user_max": {"gpu": 4}}
+    nodes = node("a", gpu=8, model="A100"), node("t", gpu=2, model="T4")
+    pool = Timeline(*nodes, a={"guaranteed": {"gpu": 4}}, b=b, c={"min_runtime": "1d"})
+    pool.run(job(queue="b", gpu=2, models=["T4"], owner="bob"), job(queue="c", gpu=8, limit="1h"))
+    pool.submit(job(gpu=4, models=["A100"]))
+    pool.submit(job(queue="b", **rival))
+    urgent = pool.submit(job(gpu=8, priority=9))
+    pool.wait("1h")
+    assert urgent in pool.running
