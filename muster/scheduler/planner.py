@@ -170,10 +170,13 @@ class _Pass:
         variants = board.permitted_variants(waiting.request)
         apart = [variant for variant in variants if theirs.isdisjoint(variant.pools)]
         board.lift(frozenset())
-        challenged = any(any(board.challengers(Bid(waiting.request, job, variant))) for variant in apart)
+        safe = [one for one in apart if not any(board.challengers(Bid(waiting.request, job, one)))]
+        challenged = len(safe) < len(apart)
         if not challenged and (self._try_start(waiting, job, apart) or self._try_claim(waiting, job, apart)):
             return
-        self._try_reserve(waiting, job, apart)
+        # If it moved off the GPU model that it is guaranteed, it would lose the turn that it took by that.
+        if not (challenged and safe and self._try_reserve(waiting, job, safe)):
+            self._try_reserve(waiting, job, apart)
         if not challenged and len(apart) == len(variants) and job.id in board.holds:
             self._settled.add(job.id)
 

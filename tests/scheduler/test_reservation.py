@@ -297,3 +297,13 @@ def test_a_guarantee_that_cannot_use_the_room_does_not_keep_a_priority_from_its_
     urgent = pool.submit(job(gpu=8, priority=9))
     pool.wait("1h")
     assert urgent in pool.running
+
+
+def test_turns_do_not_go_round_between_jobs_that_are_guaranteed_on_one_of_their_models():
+    owns = {"guaranteed": {"gpu/A100": 1}}
+    nodes = node("h", gpu=8, model="H100"), node("a", gpu=1, model="A100")
+    pool = Timeline(*nodes, a=owns, b=owns, c={"min_runtime": "9h"})
+    pool.run(job(gpu=8, queue="c", limit="1h"), job(gpu=1, queue="c", limit="1h"))
+    pool.submit(*(job(role("big", gpu=4), role("small", gpu=1), queue=queue) for queue in "ab"))
+    pool.step()
+    assert [pool.step().releases for _ in range(4)] == [{}] * 4
