@@ -1,9 +1,14 @@
 """Import it after `django.setup()`."""
 
+import gc
+
 from celery import Celery
 
 import bus
 from control.tasks import SWEEP_SECONDS
+
+# A pass over a large pool makes many objects and no cycles. By default, collecting takes a third of its time.
+gc.set_threshold(50_000)
 
 app = Celery("muster")
 app.conf.update(

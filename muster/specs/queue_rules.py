@@ -33,7 +33,7 @@ def default_time_limit(tree: Tree, path: str) -> float | None:
 
 
 def guarantees(tree: Tree) -> dict[str, Resources]:
-    """A parent that names no amount of a resource is guaranteed the sum of its children's."""
+    """For each subtree. Where a parent names no amount of a resource, it is the sum of its children's."""
     return {path: dict(below) | tree[path].guaranteed for path, below in _children_guarantees(tree).items()}
 
 
