@@ -4,6 +4,7 @@ import os
 from copy import copy
 from dataclasses import replace
 
+import pytest
 from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -190,8 +191,9 @@ SETTINGS = settings(
 )
 
 
-def test_any_history(monkeypatch):
+@pytest.mark.parametrize("histories", [20, pytest.param(150, marks=pytest.mark.slow)])
+def test_any_history(monkeypatch, histories):
     plans = []
     monkeypatch.setattr(builders, "plan", lambda state: plans.append(plan(state)) or plans[-1])
-    run_state_machine_as_test(Machine, settings=settings(SETTINGS, max_examples=examples(60)))
+    run_state_machine_as_test(Machine, settings=settings(SETTINGS, max_examples=examples(histories)))
     assert any(one.evictions for one in plans), "No history got as far as a preemption."

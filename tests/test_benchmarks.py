@@ -1,0 +1,62 @@
+import gzip
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks import plan
+
+NODES = "sn,cpu_milli,memory_mib,gpu,model\nx,8000,1024,5,T4\ny,8000,1024,5,A100\n"
+TASKS = "cpu_milli,memory_mib,num_gpu,gpu_milli,gpu_spec\n100,1,1,500,{models}\n"
+# On four nodes: a long job, a gang that needs them all, and a short job that fits before the gang.
+TRACE = "job_id,submission_time,duration,num_gpu\na,0,36000,8\nb,0,3600,32\nc,0,600,1\n"
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(name, *arguments, **files):
+        paths = [tmp_path / key.replace("_", ".") for key in files]
+        for path, text in zip(paths, files.values(), strict=True):
+            path.write_bytes(gzip.compress(text.encode()) if path.suffix == ".gz" else text.encode())
+        command = [sys.executable, "-m", f"benchmarks.{name}", *paths, *arguments]
+        done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1])
+        return done.stderr if done.returncode else json.loads(done.stdout.splitlines()[-1])
+
+    return run
+
+
+@pytest.mark.parametrize(("models", "allocated", "refusal"), [("", 100, 105), ("T4", 50, 55)])
+def test_placement_counts_what_fits(run, models, allocated, refusal):
+    figures = run("placement", "--seeds", "2", nodes_csv=NODES, tasks_csv_gz=TASKS.format(models=models))
+    assert (figures["allocated_at_100"], figures["allocated_at_130"]) == (allocated, allocated)
+    assert figures["first_refusal"] == refusal
+
+
+@pytest.mark.parametrize("trace", [TRACE, "\ufeff" + TRACE.replace("\n", "\r\n").replace(",", ", ") + "\r\n"])
+def test_queueing_backfills_where_fifo_does_not(run, trace):
+    figures = run("queueing", "--nodes", "4", trace_csv=trace)
+    assert (figures["mean_wait"], figures["fifo_mean_wait"]) == (pytest.approx(10 / 3, abs=1e-3), 7)
+    assert figures["big_mean_wait"] == figures["fifo_big_mean_wait"] == 10
+
+
+@pytest.mark.parametrize(
+    ("trace", "message"),
+    [
+        (TRACE.replace("duration", "seconds"), "has no column 'duration'."),
+        (TRACE.replace("600,1", "soon,1"), "line 4: duration is 'soon'"),
+        (TRACE.replace(",32", ",64"), "The largest job needs 8 nodes, and --nodes is 4."),
+        (TRACE.splitlines()[0], "has no rows."),
+    ],
+)
+def test_a_bad_trace_gets_its_cause(run, trace, message):
+    assert message in run("queueing", "--nodes", "4", trace_csv=trace)
+
+
+@pytest.mark.slow
+def test_the_pass_that_is_timed_starts_jobs_from_a_long_queue():
+    figures = plan.measure(100, repeats=1)
+    assert figures["waiting"] == 1000
+    assert figures["starts"] > 0
+    assert figures["peak_mib"] > 0
