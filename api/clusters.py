@@ -23,7 +23,7 @@ class Nodes(Endpoint):
     @operation("list_nodes", page_of(replies.Node), query=NodesQuery)
     def get(self, request: Request) -> Response:
         """Each device is `free`, `busy` with a job, or `external`: in use outside Muster."""
-        query, nodes = self.query(NodesQuery), present_nodes().select_related("cluster")
+        query, nodes = self.query(NodesQuery), present_nodes()
         return self.page(
             nodes.filter(cluster__name=query.cluster) if query.cluster else nodes, query, describe_nodes
         )

@@ -83,6 +83,8 @@ class Admission:
         submitter = self._submitter(cluster)
         notes += submitter.check(spec)
         _check_submitter_can(spec, cluster, submitter)
+        if spec.gang.on_timeout == "fail" and not spec.gang.timeout:
+            notes.append("gang.on_timeout has no effect, because there is no gang.timeout.")
         if not spec.time_limit and (limit := default_time_limit(tree.settings, queue.path)):
             spec = spec.model_copy(update={"time_limit": limit})
             notes.append(f"It has no time_limit, so it gets {format_duration(limit)} from {queue.path}.")

@@ -23,10 +23,14 @@ from muster.submitters.protocol import NodeReport
 logger = logging.getLogger(__name__)
 
 
-def present_nodes() -> QuerySet[Node]:
+def present_nodes(cluster: str | None = None) -> QuerySet[Node]:
     devices = Prefetch("devices", Device.objects.filter(present=True))
     nodes = Node.objects.filter(present=True, cluster__active=True).prefetch_related(devices)
-    return nodes.order_by("cluster__position", "position")
+    if cluster:
+        if cluster not in (names := Cluster.objects.filter(active=True).values_list("name", flat=True)):
+            raise NotFound.at("cluster", f"There is no cluster {quoted(cluster)}. {suggest(cluster, names)}")
+        nodes = nodes.filter(cluster__name=cluster)
+    return nodes.select_related("cluster").order_by("cluster__position", "position")
 
 
 def store_nodes(cluster: Cluster, reports: Sequence[NodeReport]) -> None:
@@ -79,8 +83,7 @@ def lost_nodes(cluster: Cluster, now: datetime) -> frozenset[int]:
 def set_drained(name: str, drained: bool, *, cluster: str | None, actor: User) -> replies.Node:
     """A drained node takes no new task, and those that it has run on. Safe to repeat."""
     require_admin(actor, "drain or resume a node")
-    nodes = present_nodes().select_related("cluster")
-    nodes = nodes.filter(cluster__name=cluster) if cluster else nodes
+    nodes = present_nodes(cluster)
     if not (found := list(nodes.filter(name=name))):
         where = f" in the cluster {quoted(cluster)}" if cluster else ""
         advice = suggest(name, nodes.values_list("name", flat=True))

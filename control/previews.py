@@ -1,6 +1,6 @@
 """What the next pass would do after a submit or a quota edit. Nothing here writes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,13 @@ from jobs.models import Job
 from jobs.states import WAITING
 from muster.scheduler import EmptyPool, Plan, explain, plan
 from muster.scheduler import snapshot as view
+from muster.scheduler.guarantees import capacity_of
 from muster.specs import replies
+from muster.specs.errors import suggest
+from muster.specs.gpu_models import amount_of, model_of
+from muster.specs.quantities import is_device
+from muster.specs.queue_rules import QUOTA_KEYS
+from muster.specs.wording import name_jobs
 from queues.edits import describe_difference
 
 # Of a list, only so many waiting jobs get an estimate and a suggestion.
@@ -47,9 +53,14 @@ def preview_jobs(data: Any, owner: User) -> list[replies.Preview]:
             verdict, explained = "waits", explained + 1
             waiting = _waiting(decided, job_id, in_full=explained <= MOST_EXPLAINED)
         victims = sorted(eviction.victim for eviction in decided.evictions if eviction.for_job == job_id)
-        previews.append(
-            replies.Preview(verdict=verdict, waiting=waiting, preempts=victims, notes=list(one.notes))
-        )
+        if victims and waiting:
+            message = f"It would preempt {name_jobs(victims)}, and then start."
+            blockers = [replies.Blocker(kind="reservation", message=message, jobs=victims)]
+            waiting = waiting.model_copy(update={"summary": message, "blockers": blockers})
+        notes = list(one.notes)
+        if verdict == "waits" and len(numbered) > 1:
+            notes.append(f"Jobs {first_id} to {max(numbered)} stand for those of this list, in its order.")
+        previews.append(replies.Preview(verdict=verdict, waiting=waiting, preempts=victims, notes=notes))
     return previews
 
 
@@ -91,4 +102,19 @@ def preview_edit(check: Callable[[], Edit]) -> replies.QueuesPreview:
         starts=sorted({start.job for start in decided.starts} | claims),
         preempts=sorted(eviction.victim for eviction in decided.evictions),
         never_fit=never_fit,
+        notes=list(_without_effect(edit, snapshot)),
     )
+
+
+def _without_effect(edit: Edit, snapshot: view.Snapshot) -> Iterator[str]:
+    """Such nodes may be added later, so this is no error."""
+    capacity = capacity_of(snapshot, all_nodes=True)
+    models, kinds = (
+        [name for name in capacity if model_of(name)],
+        [name for name in capacity if "/" not in name],
+    )
+    for change in edit.changes:
+        for name in dict.fromkeys(name for key in QUOTA_KEYS for name in (change.after or {}).get(key, ())):
+            if is_device(name) and not amount_of(capacity, name):
+                advice = suggest(name, models if model_of(name) else kinds)
+                yield f"No node has {name} now, so the amount in {change.path} has no effect. {advice}"

@@ -28,7 +28,7 @@ SMALL_CLASS = 16
 # To forecast a start, every waiting job has to be read. With more than these there is no forecast.
 MOST_JOBS_FORECAST = 5000
 
-_JOB_FIELDS = ("pk", "time_limit", "grace", "avoid_nodes", "reserves_after", "lost_a_node")
+_JOB_FIELDS = ("pk", "time_limit", "grace", "avoid_nodes", "reserves_after", "interrupted")
 
 
 def take_snapshot(world: World, *, forecast: bool = False, including: Collection[int] = ()) -> view.Snapshot:
@@ -194,10 +194,10 @@ def _job(
     grace: float,
     avoid: Sequence[str],
     reserves_after: datetime | None,
-    lost_a_node: bool,
+    interrupted: bool,
 ) -> view.Job:
     return view.Job(
-        job_id, time_limit, grace, frozenset(avoid), _seconds(reserves_after) or -inf, lost_a_node
+        job_id, time_limit, grace, frozenset(avoid), _seconds(reserves_after) or -inf, interrupted
     )
 
 

@@ -76,7 +76,7 @@ def finish(attempt: Attempt) -> None:
     attempt.save(update_fields=["finished_at"])
     ledger.settle(live_allocations().filter(job=job), now)
     if attempt.next_move == Move.REQUEUE:
-        job.lost_a_node = attempt.outcome == Outcome.NODE_LOST
+        job.interrupted = attempt.outcome in (Outcome.NODE_LOST, Outcome.PREEMPTED)
         job.retries_used += attempt.outcome == Outcome.FAILED
         if attempt.outcome != Outcome.PREEMPTED:
             _back_off(job, attempt, now)

@@ -28,18 +28,16 @@ def check_allowed(tree: QueueTree, wanted: QueueTree, changes: Sequence[QueueCha
             raise Forbidden.at("", f"{change.path} would be {change.action}, and is not yours to change.")
     guaranteed, wanted_guaranteed = guarantees(tree.settings), guarantees(wanted.settings)
     for path in topmost:
-        key = _widened(tree.settings[path], wanted.settings[path])
         # What its children are guaranteed, or how long their jobs are safe, binds other queues too.
         if any(amount > guaranteed[path].get(name, 0) for name, amount in wanted_guaranteed[path].items()):
-            key = "guaranteed"
-        if _safe_for_longer(tree, wanted, path):
-            key = "min_runtime"
-        if key:
-            raise Forbidden.at(
-                key,
-                f"As an admin of {path} you may lower its limits, choose its submitters and "
-                "divide it. For this change, ask an admin above it.",
-            )
+            key, rule = "guaranteed", "may not guarantee more of anything than it is guaranteed now"
+        elif _safe_for_longer(tree, wanted, path):
+            key, rule = "min_runtime", "may not set a longer min_runtime than it has now"
+        elif widened := _widened(tree.settings[path], wanted.settings[path]):
+            key, rule = widened, "may lower its limits, choose its submitters and divide it"
+        else:
+            continue
+        raise Forbidden.at(key, f"As an admin of {path} you {rule}. For this change, ask an admin above it.")
 
 
 def _safe_for_longer(tree: QueueTree, wanted: QueueTree, top: str) -> bool:

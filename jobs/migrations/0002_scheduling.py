@@ -115,8 +115,10 @@ class Migration(migrations.Migration):
         ),
         migrations.AddField(
             model_name="job",
-            name="lost_a_node",
-            field=models.BooleanField(default=False, help_text="That is why its last attempt ended."),
+            name="interrupted",
+            field=models.BooleanField(
+                default=False, help_text="Its last attempt was preempted, or lost a node."
+            ),
         ),
         migrations.AddField(
             model_name="job",

@@ -63,7 +63,9 @@ class Job(models.Model):
     avoid_nodes = models.JSONField(default=list)
     time_limit = models.FloatField(null=True, help_text="From the document, which a pass does not read.")
     grace = models.FloatField(default=DEFAULT_GRACE, help_text="From the document.")
-    lost_a_node = models.BooleanField(default=False, help_text="That is why its last attempt ended.")
+    interrupted = models.BooleanField(
+        default=False, help_text="Its last attempt was preempted, or lost a node."
+    )
     held_by = models.ForeignKey(User, models.PROTECT, null=True, related_name="+")
     reserves_after = models.DateTimeField(null=True, help_text="After a gang timeout, others have a turn.")
 
@@ -104,7 +106,7 @@ class Reservation(models.Model):
 
     @property
     def node_names(self) -> list[str]:
-        return list(dict.fromkeys(node for nodes in self.nodes.values() for node in nodes))
+        return sorted({node for nodes in self.nodes.values() for node in nodes})
 
 
 class PrivateEnvironment(models.Model):

@@ -8,7 +8,6 @@ import typer
 from muster.cli.output import AsJson, JobIds, connect, report_jobs, status_line, tell
 from muster.client import ApiError, Client
 from muster.specs.durations import format_duration
-from muster.specs.errors import Malformed
 from muster.specs.replies import Job
 
 
@@ -39,7 +38,7 @@ def edit(
     """For admins: change the priority, queue or time limit of jobs."""
     given = {"priority": priority, "queue": queue, "time_limit": time}
     if not (changes := {key: value for key, value in given.items() if value is not None}):
-        raise Malformed.at("", "Say what to change, with --priority, --queue or --time.")
+        raise typer.BadParameter("Say what to change, with --priority, --queue or --time.")
     _for_each(job_ids, lambda client, job_id: client.edit_job(job_id, changes), as_json, _settings_line)
 
 

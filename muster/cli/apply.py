@@ -47,7 +47,9 @@ def _check_kind(data: Any) -> None:
 
 
 def _replace_queues(client: Client, data: Any, as_json: bool) -> None:
+    notes = client.preview_queue_tree(data).notes
     tree = client.replace_queue_tree(data)
+    tell(*(f"Note: {note}" for note in notes))
     if as_json:
         print_json(tree)
     else:

@@ -22,7 +22,8 @@ from muster.cli.output import (
     wait_details,
 )
 from muster.specs.durations import format_duration, parse_duration
-from muster.specs.errors import Malformed
+from muster.specs.errors import Malformed, quoted, suggest
+from muster.specs.queue_paths import full_path
 from muster.specs.wording import describe_amounts, describe_devices
 
 TIMED_OUT = 124
@@ -43,6 +44,8 @@ def jobs(
         listed = list(islice(matching, limit or (None if as_json else ROWS_FOR_PEOPLE)))
         if as_json:
             return print_json(listed)
+        if not listed and queue and full_path(queue) not in (paths := [one.path for one in client.queues()]):
+            return tell(f"There is no queue {quoted(queue)}. {suggest(full_path(queue), paths)}")
         if not listed:
             return tell("No jobs match." if state or queue or owner or search else "There are no jobs yet.")
         print_table(

@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from muster.cli.output import AsJson, connect, print_json, print_table
+from muster.cli.output import AsJson, connect, print_json, print_table, tell
+from muster.specs.errors import quoted, suggest
 from muster.specs.quantities import CPU, GPU, MEMORY, devices_first
 from muster.specs.replies import Amounts, Device, Node
 from muster.specs.wording import describe_amounts, describe_figure, name_jobs
@@ -40,6 +41,8 @@ def nodes(cluster: str | None = None, as_json: AsJson = False) -> None:
     """List the nodes, with who holds their devices."""
     with connect() as client:
         found = client.nodes(cluster=cluster)
+        if cluster and not found and cluster not in (names := [one.name for one in client.clusters()]):
+            tell(f"There is no cluster {quoted(cluster)}. {suggest(cluster, names)}")
     if as_json:
         print_json(found)
         return

@@ -25,8 +25,11 @@ def preview_jobs(client: Client, data: Any, as_json: bool) -> None:
     else:
         for document, preview in zip(documents, previews, strict=True):
             print(*_verdict(str(document["name"]).strip(), preview), sep="\n  ")
+    refused = any(preview.verdict == "never_fits" for preview in previews)
+    if refused and len(previews) > 1:
+        tell("Since one can never fit, none would be submitted.")
     tell(_NOTHING_STORED)
-    raise typer.Exit(int(any(preview.verdict == "never_fits" for preview in previews)))
+    raise typer.Exit(int(refused))
 
 
 def _verdict(name: str, preview: Preview) -> Iterator[str]:
@@ -42,6 +45,7 @@ def _verdict(name: str, preview: Preview) -> Iterator[str]:
 
 def preview_queues(client: Client, data: Any, as_json: bool) -> None:
     preview = client.preview_queue_tree(data)
+    tell(*(f"Note: {note}" for note in preview.notes))
     if as_json:
         print_json(preview)
     else:

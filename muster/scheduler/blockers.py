@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 
 from muster.scheduler.board import Board, Hold
@@ -20,6 +21,7 @@ from muster.scheduler.snapshot import Request
 from muster.scheduler.variants import Variant
 from muster.scheduler.zones import Site
 from muster.specs.quantities import (
+    GPU,
     Resources,
     as_number,
     devices_first,
@@ -68,6 +70,8 @@ class Diagnosis:
             why = cluster.outage.rstrip(".") or "it has no node that is up and not drained"
             message = f"The cluster {request.cluster} cannot start jobs: {why}."
             return [Blocker(kind="cluster_down", message=message), *blockers]
+        request = _on_permitted_models(request, variants, board)
+        variants = board.variants(request)
         if (shape := repr((request.cluster, request.roles, request.within))) not in self._room:
             self._room[shape] = (
                 []
@@ -82,11 +86,12 @@ class Diagnosis:
     def _short(self, request: Request, usage: Resources) -> list[Bound]:
         return [bound for bound in self._board.quota.bounds(request, usage) if bound.need > bound.left]
 
-    def _distance(self, request: Request, variant: Variant) -> tuple[bool, int]:
+    def _distance(self, request: Request, variant: Variant) -> tuple[bool, bool, int]:
         if len(self._board.variants(request)) == 1:
-            return False, 0
+            return False, False, 0
+        short = self._short(request, variant.usage)
         fits = place(self._board.site(request.cluster), [variant], request.within)
-        return not fits, len(self._short(request, variant.usage))
+        return any(bound.need > bound.limit for bound in short), not fits, len(short)
 
     def _holds_in_the_way(self, request: Request, job_id: int | None) -> Iterator[Hold]:
         board = self._board
@@ -104,6 +109,15 @@ class Diagnosis:
                 yield hold
         claims = [hold for hold in board.claims.values() if hold.request.cluster == request.cluster]
         yield from [hold for hold in claims if hold.variant.pools & pools][:1]
+
+
+def _on_permitted_models(request: Request, variants: Sequence[Variant], board: Board) -> Request:
+    """Free GPUs of a model that its quota could never allow it are no use to a job."""
+    permitted = [v for v in variants if all(b.need <= b.limit for b in board.quota.bounds(request, v.usage))]
+    if not 0 < len(permitted) < len(variants):
+        return request
+    models = sorted({model for variant in permitted for kind, model in variant.pools if kind == GPU})
+    return replace(request, roles=[replace(role, gpu_models=models) for role in request.roles])
 
 
 def _making_way(claim: Hold) -> Blocker:
@@ -124,9 +138,8 @@ def _held_for(hold: Hold) -> Blocker:
 
 def _short_of_quota(request: Request, bound: Bound) -> Blocker:
     if bound.kind == "max_jobs":
-        message = (
-            f"The queue {bound.queue} is running {bound.used} of the {bound.limit} jobs it allows at once."
-        )
+        allowed = name_jobs((), bound.limit)
+        message = f"The queue {bound.queue} allows {allowed} at once, and is running {bound.used}."
         return Blocker(kind=bound.kind, message=message, queue=bound.queue)
     left = f"{format_figure(bound.resource, bound.left)} of {format_figure(bound.resource, bound.limit)} left"
     has = f"{request.owner} has {left} in" if bound.kind == "user_max" else f"the quota has {left} in"

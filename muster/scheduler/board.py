@@ -162,12 +162,13 @@ class Board:
         self.started.add(job.job.id)
         self.quota.used.add(job.request, job.usage)
         self.guarantees.kept.add(job.request, job.usage)
-        if job.request.preemption == "never":
-            self.guarantees.pinned.add(job.request, job.usage)
+        self.guarantees.pin(job.request, job.usage)
 
     def evict(self, victim: Running) -> None:
         """It keeps its room until it has stopped."""
-        self.running[victim.job.id] = victim._replace(stop_at=self.now, requeues=True)
+        self.running[victim.job.id] = victim._replace(
+            job=victim.job._replace(interrupted=True), stop_at=self.now, requeues=True
+        )
         self.stopping.add(victim.job.id)
         self.guarantees.kept.add(victim.request, victim.usage, -1)
 
@@ -200,8 +201,7 @@ class Board:
             self.guarantees.kept.add(request, usage, sign)
         else:
             self.quota.held.add(request, usage, sign, up_to=hold.reservation.queue)
-        if request.preemption == "never":
-            self.guarantees.pinned.add(request, usage, sign)
+        self.guarantees.pin(request, usage, sign)
 
     def lenders(self, request: Request, job: Job) -> frozenset[int]:
         return frozenset(key for key, hold in self.holds.items() if hold.lends_to(request, job, self.now))
@@ -234,7 +234,7 @@ class Board:
         if ours.request.priority != theirs.request.priority:
             return ours.request.priority > theirs.request.priority
         # It was running when the newer job reserved, and could not have had the turn.
-        return ours.job.lost_a_node and ours.job.id < theirs.job.id
+        return ours.job.interrupted and ours.job.id < theirs.job.id
 
     def challengers(self, bid: Bid) -> Iterator[Bid]:
         """The waiting classes that outrank it, and could want what it wants."""
@@ -263,7 +263,7 @@ class Board:
     def _bids(self) -> list[Bid]:
         """The strongest of each class."""
         return [
-            Bid(waiting.request, max(waiting.jobs, key=attrgetter("lost_a_node")), variant)
+            Bid(waiting.request, max(waiting.jobs, key=attrgetter("interrupted")), variant)
             for waiting in self.snapshot.waiting
             if waiting.jobs
             for variant in self.variants(waiting.request)

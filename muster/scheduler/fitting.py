@@ -59,12 +59,10 @@ class EmptyPool:
 
 
 def describe_breach(breach: Breach) -> str:
-    limit = format_figure(breach.resource, breach.limit)
-    where = f"the {limit} in the pool" if breach.queue == ROOT else f"the max of {limit} in {breach.queue}"
-    return (
-        f"With preemption: never it could not be stopped, and {where} would be "
-        f"{format_amount(breach.resource, breach.short)} short of what other queues are guaranteed."
-    )
+    limit, short = format_figure(breach.resource, breach.limit), format_amount(breach.resource, breach.short)
+    whole = f"The cluster {breach.cluster} has" if breach.cluster else "The pool has"
+    where = whole if breach.queue == ROOT else f"{breach.queue} has a max of"
+    return f"With preemption: never it would keep {short} that other queues are guaranteed. {where} {limit}."
 
 
 def _over_limit(bound: Bound) -> str:

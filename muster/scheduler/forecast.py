@@ -1,6 +1,6 @@
 """The pool moved forward: plans carried out, and jobs ended."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Set
 from dataclasses import dataclass, replace
 from math import inf
@@ -17,6 +17,8 @@ EFFORT_OF_A_PASS = 100
 EFFORT_OF_A_CLASS = 10
 # Where many jobs run, one in this many ends at each step. That makes the estimate a little late.
 ENDS_IN_STEPS = 25
+# A job that keeps timing out and reserving again changes little by it, and would use up the effort.
+MOST_TIMEOUTS = 3
 
 
 def pause_after_timeout(gang_timeout: float) -> float:
@@ -85,18 +87,19 @@ def forecast(snapshot: Snapshot, first: Plan, job_id: int) -> Forecast:
     """When the job would start if every job ran to its time limit, and no more came."""
     if any(one.count > len(one.jobs) for one in snapshot.waiting):
         return Forecast(None, cut_short=True)
-    decided, effort, gave_way = first, EFFORT, set[int]()
+    decided, effort, timeouts = first, EFFORT, Counter[int]()
     nodes = sum(len(cluster.nodes) for cluster in snapshot.clusters.values())
     while all(start.job != job_id for start in decided.starts):
         if job_id in _failing(decided):
             return Forecast(None, fails_on_timeout=True)
         snapshot = carried_out(snapshot, decided)
-        # Once nothing more will end, a job's second timeout would change no more than its first did.
-        ends = any(one.gone_by(snapshot.now) < inf for one in snapshot.running)
-        gave_way = set() if ends or decided.starts else gave_way | _timed_out(decided)
+        timeouts.update(_timed_out(decided))
+        snapshot = _without_timeouts(
+            snapshot, {key for key in _timed_out(decided) if timeouts[key] >= MOST_TIMEOUTS}
+        )
         effort -= decided.searched_in_vain
         effort -= EFFORT_OF_A_PASS + nodes + len(snapshot.running) + EFFORT_OF_A_CLASS * len(snapshot.waiting)
-        if (now := min(_moments(snapshot, decided, job_id, gave_way), default=inf)) == inf:
+        if (now := min(_moments(snapshot, decided, job_id), default=inf)) == inf:
             return Forecast(None, snapshot.running)
         if effort < 0:
             return Forecast(None, cut_short=True)
@@ -105,7 +108,15 @@ def forecast(snapshot: Snapshot, first: Plan, job_id: int) -> Forecast:
     return Forecast(snapshot.now)
 
 
-def _moments(snapshot: Snapshot, decided: Plan, job_id: int, gave_way: Set[int]) -> Iterator[float]:
+def _without_timeouts(snapshot: Snapshot, job_ids: Set[int]) -> Snapshot:
+    def changed(job: Job) -> Job:
+        return job._replace(gang_timeout=None) if job.id in job_ids else job
+
+    waiting = (replace(one, jobs=list(map(changed, one.jobs))) for one in snapshot.waiting)
+    return replace(snapshot, waiting=list(waiting)) if job_ids else snapshot
+
+
+def _moments(snapshot: Snapshot, decided: Plan, job_id: int) -> Iterator[float]:
     """The times at which a pass could decide otherwise."""
     now = snapshot.now
     if decided.releases:
@@ -116,7 +127,7 @@ def _moments(snapshot: Snapshot, decided: Plan, job_id: int, gave_way: Set[int])
         if job.reserves_after > now:
             yield job.reserves_after
         times_out = job.reservation and job.gang_timeout and job.reservation.since + job.gang_timeout
-        if times_out and times_out > now and job.id not in gave_way:
+        if times_out and times_out > now:
             yield times_out
     ends = sorted(end for one in snapshot.running if (end := one.gone_by(now)) < inf)
     yield from ends[len(ends) // ENDS_IN_STEPS :][:1]

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence, Set
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -10,6 +11,8 @@ from muster.scheduler.snapshot import Request, Running, Snapshot
 from muster.specs.gpu_models import amount_of, model_of, model_resource
 from muster.specs.quantities import CPU, GPU, MEMORY, WHOLE, Resources
 from muster.specs.queue_paths import ROOT, branch, lineage, parent_of
+from muster.specs.queue_rules import inherited
+from muster.specs.queues import QueueSettings
 
 
 class Breach(NamedTuple):
@@ -19,6 +22,7 @@ class Breach(NamedTuple):
     resource: str
     limit: int
     short: int
+    cluster: str = ""
 
 
 class Guarantees:
@@ -33,6 +37,29 @@ class Guarantees:
         self.kept = Tally(job for job in relevant if job.stop_at is None)
         """What each queue runs and is not about to lose, with what is being freed for it."""
         self.pinned = Tally(job for job in relevant if job.request.preemption == "never")
+        several = self._amounts and len(snapshot.clusters) > 1
+        self._on_clusters = {name: self._on_cluster(name) for name in (snapshot.clusters if several else ())}
+
+    def _on_cluster(self, name: str) -> "Guarantees":
+        """Quotas span clusters, but a queue that names one expects its guarantee there."""
+        queues = self._snapshot.queues
+        tied = {
+            path: QueueSettings.model_construct(
+                guaranteed=dict(self.of(path)) if inherited(queues, path, "cluster") == name else {}
+            )
+            for path in queues
+        }
+        alone = replace(self._snapshot, queues=tied, clusters={name: self._snapshot.clusters[name]})
+        pinned = [
+            job for job in self._running if job.request.preemption == "never" and job.request.cluster == name
+        ]
+        return Guarantees(alone, pinned, all_nodes=self._all_nodes)
+
+    def pin(self, request: Request, usage: Resources, sign: int = 1) -> None:
+        if request.preemption == "never":
+            self.pinned.add(request, usage, sign)
+            if local := self._on_clusters.get(request.cluster):
+                local.pin(request, usage, sign)
 
     def of(self, path: str) -> Resources:
         return self._amounts.get(path, {})
@@ -88,7 +115,9 @@ class Guarantees:
                 if limit is not None and committed + rise > limit and unmet > 0:
                     return Breach(path, resource, limit, committed + rise - limit)
                 rise = max(own, committed + rise) - max(own, committed)
-        return None
+        local = self._on_clusters.get(request.cluster)
+        breach = local.breach(request, usage) if local else None
+        return breach and breach._replace(cluster=request.cluster)
 
     def _pinned(self, path: str, resource: str) -> int:
         return sum(self.pinned.amount(one, resource) for one in self._children[ROOT] if path == ROOT) or (

@@ -239,7 +239,7 @@ class _Pass:
                     Member(role=role.name, index=index, node=share.node, size=role.size, devices=devices)
                 )
                 shares.append(share)
-        started = job._replace(reservation=None, lost_a_node=False)
+        started = job._replace(reservation=None, interrupted=False)
         running = Running(started, request, shares, placement.variant.usage, board.now, hosts=hosts)
         board.start(running)
         self._order.note_start(request)

@@ -130,7 +130,8 @@ class Job(NamedTuple):
     avoid: frozenset[str] = frozenset()
     """Nodes that failed to start it, used only if no others will do."""
     reserves_after: float = -inf
-    lost_a_node: bool = False
+    interrupted: bool = False
+    """Its last attempt was preempted, or lost a node."""
     reservation: Reservation | None = None
     gang_timeout: float | None = None
     fails_on_timeout: bool = False

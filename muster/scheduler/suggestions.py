@@ -16,7 +16,7 @@ def suggest_start(board: Board, request: Request, job: Job) -> str | None:
     if not options:
         return None
     listed = options[0] if len(options) == 1 else f"{', '.join(options[:-1])}, or {options[-1]}"
-    return f"Submitted in its place, it would start now {listed}."
+    return f"It would start now if submitted {listed}."
 
 
 class _Suggestions:

@@ -176,6 +176,7 @@ class QueuesPreview(Reply):
     starts: list[int]
     preempts: list[int]
     never_fit: list[int]
+    notes: list[str] = []
 
 
 class Device(Reply):

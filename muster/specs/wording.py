@@ -46,8 +46,11 @@ def name_nodes(names: Sequence[str]) -> str:
 
 
 def describe_reservation(reservation: Reservation) -> str:
-    where = f"as quota in {reservation.queue}" if reservation.queue else f"on {name_nodes(reservation.nodes)}"
-    return f"Room for {reservation.held:,} of its {count_tasks(reservation.members)} is held, {where}."
+    what = (
+        f"quota in {reservation.queue}" if reservation.queue else f"room on {name_nodes(reservation.nodes)}"
+    )
+    part = f"{reservation.held:,} of {count_tasks(reservation.members)}"
+    return f"It is reserving {what}, and has enough for {part}."
 
 
 def describe_estimate(waiting: Waiting, now: datetime) -> str:

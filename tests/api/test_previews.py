@@ -43,6 +43,18 @@ def test_a_list_is_planned_together_and_behind_what_already_waits(pool):
     previews = preview(pool, [job(gpu=9), *[job(gpu=2)] * 10])
     assert [one["verdict"] for one in previews] == ["never_fits", *["starts_now"] * 3, *["waits"] * 7]
     assert all(one["waiting"]["blockers"] for one in previews[4:])
+    assert previews[4]["notes"][-1] == "Jobs 2 to 12 stand for those of this list, in its order."
+
+
+def test_what_is_accepted_without_effect_gets_a_note(make_pool):
+    node = {"name": "n", "resources": {"gpu": 4}, "gpu_model": "H100"}
+    pool = make_pool({"name": "lab", "submitter": "simulated", "nodes": [node]})
+    notes = preview(pool, job(gang={"on_timeout": "fail"}))["notes"]
+    assert "gang.on_timeout has no effect, because there is no gang.timeout." in notes
+    tree = {"queues": [{"name": "default", "max": {"gpu": 4, "cpu": 4, "gpu/H10": 1}}]}
+    assert pool.admin.ok("PUT", "queue-tree/?dry_run=true", tree)["notes"] == [
+        "No node has gpu/H10 now, so the amount in root.default has no effect. Did you mean 'gpu/H100'?"
+    ]
 
 
 def test_a_preview_refuses_a_bad_document_as_a_submit_does(pool):

@@ -117,7 +117,7 @@ def test_run_says_why_it_waits_and_outlasts_a_restart_of_the_server(server, tmp_
     server.reach(server.client.submit(job(until(gate))).id, "running")
     process = server.begin("run", "--", "echo", "done")
     assert "Submitted job 2" in process.stderr.readline()
-    assert "is running 1 of the 1 jobs it allows" in process.stderr.readline()
+    assert "allows 1 job at once, and is running 1" in process.stderr.readline()
 
     server.stop(signal.SIGKILL)
     assert "Waiting for it to come back" in process.stderr.readline()
@@ -168,9 +168,9 @@ def test_an_admins_day_with_the_scheduler(server):
     gang = server.reach(client.submit(job(gpu=1, replicas=8)).id, "reserving").id
     why = server.cli("why", gang).stdout.splitlines()
     assert why[0].endswith("is reserving: Needs 8 GPUs, and the cluster lab has 2 free.")
-    assert why[1] == "Room for 2 of its 8 tasks is held, on n-0, n-1."
+    assert why[1] == "It is reserving room on n-0, n-1, and has enough for 2 of 8 tasks."
     assert why[2].startswith("Estimated start: in 2h")
-    assert why[3] == "Submitted in its place, it would start now with 2 worker tasks."
+    assert why[3] == "It would start now if submitted with 2 worker tasks."
     assert json.loads(server.cli("why", gang, "--json").stdout)["reservation"]["held"] == 2
 
     jobs = json.dumps(
@@ -185,6 +185,10 @@ def test_an_admins_day_with_the_scheduler(server):
     assert f"Jobs that would never fit: {gang}" in foreseen
     assert (len(list(client.jobs())), len(client.queues())) == (2, 1)
 
+    assert "Did you mean 'lab'?" in server.cli("drain", "n-0", "--cluster", "lba", status=1).stderr
+    assert "Did you mean 'lab'?" in server.cli("nodes", "--cluster", "lba").stderr
+    assert "Did you mean 'root.default'?" in server.cli("jobs", "--queue", "defualt").stderr
+    assert "Say what to change" in server.cli("edit", gang, status=2).stderr
     assert "It is held by admin." in server.cli("hold", gang).stdout
     assert "Only a waiting job" in server.cli("hold", running, status=1).stderr
     assert "with priority -3 and no time limit" in server.cli("edit", gang, "--priority", -3).stdout

@@ -161,9 +161,9 @@ def test_a_waiting_gang_shows_its_placeholders_and_estimate_live_and_can_be_held
     page.goto(f"{server.url}/jobs/{gang.id}/")
     outlook, state = page.locator("#outlook"), page.locator("#job-state")
     with without_reloading(page):
-        expect(outlook).to_contain_text("Room for 0 of its 8 tasks is held")
+        expect(outlook).to_contain_text("has enough for 0 of 8 tasks")
         client.cancel(first.id)
-        expect(outlook).to_contain_text("Room for 4 of its 8 tasks is held")
+        expect(outlook).to_contain_text("has enough for 4 of 8 tasks")
         expect(outlook).to_contain_text(re.compile("Estimated start: in (3h|2h 5)"))
         expect(outlook).to_contain_text("it would start now with 4 worker tasks")
     page.get_by_role("button", name="Hold").click()

@@ -133,7 +133,7 @@ def check_listing(state, decided):
     """Listing only the jobs that could start or reserve changes nothing."""
     listing, shortened = Listing(state), []
     for waiting in state.waiting:
-        special = [j for j in waiting.jobs if j.reservation or j.reserves_after > state.now or j.lost_a_node]
+        special = [j for j in waiting.jobs if j.reservation or j.reserves_after > state.now or j.interrupted]
         plain = [job for job in waiting.jobs if job not in special]
 
         def fetch(after, shorter_than, most, plain=plain):

@@ -39,7 +39,7 @@ def blockers(state):
         pytest.param(
             snapshot([node()], job(cpu=1), queues={"a": {"max_jobs": 2}}, holdings=[held(jobs=2)]),
             ("max_jobs", "root.a", None, None),
-            "The queue root.a is running 2 of the 2 jobs it allows at once.",
+            "The queue root.a allows 2 jobs at once, and is running 2.",
             id="max_jobs",
         ),
         pytest.param(
@@ -177,8 +177,8 @@ def test_a_job_that_fits_but_was_not_listed_still_has_a_reason():
         (
             {},
             job(replicas=11, gpu=1, preemption="never"),
-            "preemption: With preemption: never it could not be stopped, and the 12 in the pool would be "
-            "1 GPU short of what other queues are guaranteed.",
+            "preemption: With preemption: never it would keep 1 GPU that other queues are guaranteed. "
+            "The pool has 12.",
         ),
     ],
 )

@@ -75,9 +75,7 @@ def test_a_forecast_that_would_take_too_long_gives_up_but_the_holder_keeps_its_e
 def test_a_job_that_was_refused_a_backfill_is_told_what_would_start():
     pool = Timeline(node(gpu=4))
     *_, refused = pool.submit(job(gpu=3, limit="1h"), job(gpu=4), job(gpu=1, limit="2h"))
-    assert pool.why(refused).suggestion.endswith(
-        "now with time_limit: 59m or less, or with preemption: anytime."
-    )
+    assert pool.why(refused).suggestion.endswith("with time_limit: 59m or less, or with preemption: anytime.")
     pool.run(job(gpu=1, limit="59m"))
 
 
@@ -101,7 +99,7 @@ def test_a_smaller_request_is_named_and_does_start(asked, change, changed):
         return pool
 
     pool = busy_pool()
-    assert pool.why(pool.submit(asked)).suggestion == f"Submitted in its place, it would start now {change}."
+    assert pool.why(pool.submit(asked)).suggestion == f"It would start now if submitted {change}."
     busy_pool().run(changed)
 
 
@@ -168,3 +166,19 @@ def test_a_gang_that_would_fail_on_its_timeout_gets_no_start_and_delays_nobody_a
     _, gang, behind = pool.submit(job(gpu=4, limit="5h"), job(gpu=8, timeout="30m", fails=True), job(gpu=8))
     assert (pool.why(gang).starts_at, pool.why(behind).starts_at) == (None, 5 * 3600 + 30)
     assert "gang.timeout ends first" in pool.why(gang).basis
+
+
+def test_a_model_that_the_quota_could_never_allow_is_not_what_a_job_waits_for():
+    pool = Timeline(
+        node("a", gpu=4, model="A100"), node("h", gpu=4, model="H100"), a={"max": {"gpu/H100": 2}}
+    )
+    _, second = pool.submit(job(gpu=4), job(gpu=4))
+    assert messages(pool, second) == ["Needs 4 GPUs, and the cluster lab has 0 A100 free."]
+
+
+@pytest.mark.parametrize(("limit", "starts_at"), [("9h", 9 * 3600 + 30), (None, None)])
+def test_a_gang_that_times_out_again_and_again_keeps_its_estimate(limit, starts_at):
+    pool = Timeline(node(gpu=8))
+    _, gang = pool.submit(job(gpu=4, limit=limit), job(gpu=8, timeout="3s"))
+    pool.wait("3s")
+    assert (pool.why(gang).starts_at, "Too many" in pool.why(gang).basis) == (starts_at, False)

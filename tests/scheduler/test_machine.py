@@ -119,7 +119,7 @@ class Machine(RuleBasedStateMachine):
         number, state = data.draw(st.sampled_from(sorted(self.pool.running))), self.pool.state
         requeued = {"requeues": fate != "finishes"}
         running = [
-            one._replace(job=one.job._replace(lost_a_node=fate == "loses a node"), **requeued)
+            one._replace(job=one.job._replace(interrupted=fate == "loses a node"), **requeued)
             if one.job.id == number
             else one
             for one in state.running

@@ -1,6 +1,9 @@
+from dataclasses import replace
+
 import pytest
 
 from muster.scheduler import victims
+from muster.scheduler.snapshot import Cluster
 from tests.scheduler.builders import Timeline, job, node
 
 OWNS_4 = {"guaranteed": {"gpu": 4}}
@@ -320,3 +323,22 @@ def test_when_searches_fail_often_the_classes_take_turns_and_each_gets_one(monke
         pool.wait(f"{victims.SECONDS_OF_A_TURN}s")
     pool.stop_victims()
     assert modest in pool.running
+
+
+def test_a_victim_goes_before_a_newer_job_of_its_queue_that_reserved_while_it_stopped():
+    pool = Timeline(node("x", gpu=4), node("y", gpu=4), a=OWNS_4)
+    victim = pool.run(borrower(replicas=2, gpu=4))
+    owner, newer = pool.submit(job(gpu=4), borrower(gpu=4))
+    assert newer in pool.reserving
+    pool.stop_victims()
+    assert (pool.running, list(pool.reserving)) == ({owner}, [victim])
+
+
+@pytest.mark.parametrize(("tied", "running"), [({"cluster": "lab"}, {1}), ({}, {1, 2})])
+def test_a_never_job_leaves_a_guarantee_on_the_cluster_that_its_queue_names(tied, running):
+    pool = Timeline(node(gpu=8), a=OWNS_4 | tied)
+    pool.state = replace(pool.state, clusters=pool.state.clusters | {"other": Cluster([node(gpu=16)])})
+    pool.submit(*[borrower(gpu=4, preemption="never")] * 2)
+    assert pool.running == running
+    if tied:
+        assert pool.why(2).blockers[0].message.endswith("guaranteed. The cluster lab has 8.")
