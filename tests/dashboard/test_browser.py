@@ -165,7 +165,7 @@ def test_a_waiting_gang_shows_its_placeholders_and_estimate_live_and_can_be_held
         client.cancel(first.id)
         expect(outlook).to_contain_text("has enough for 4 of 8 tasks")
         expect(outlook).to_contain_text(re.compile("Estimated start: in (3h|2h 5)"))
-        expect(outlook).to_contain_text("it would start now with 4 worker tasks")
+        expect(outlook).to_contain_text("It would start now if submitted with 4 worker tasks")
     page.get_by_role("button", name="Hold").click()
     expect(page.locator("#reason")).to_contain_text("It is held by admin.")
     expect(state).to_have_text("Queued")
