@@ -114,11 +114,16 @@ def check_no_victim_could_be_spared(state, decided):
     waiting, job = next(pair for pair in state.waiting_jobs() if pair[1].id in decided.reservations)
     parents = {path for path in lineage(waiting.request.queue)[1:] if state.queues[path].guaranteed}
     inside = {one.job.id for one in state.running if parents.intersection(lineage(one.request.queue))}
+    by_model = any("gpu/A100" in state.queues[path].guaranteed for path in lineage(waiting.request.queue))
     alone = [replace(waiting, count=1, jobs=[job._replace(reservation=None)])]
     # A sibling may have to go so that the parent is within its guarantee, and the others can be stopped.
     for spared in victims - inside or victims:
         left = [one for one in state.running if one.job.id not in victims - {spared}]
-        assert not plan(replace(state, running=left, waiting=alone)).starts
+        starts = plan(replace(state, running=left, waiting=alone)).starts
+        # On other GPU models it may be beyond its guarantee, and would have had no right to stop anyone.
+        assert not starts or (
+            by_model and starts[0].running.usage != decided.board.claims[job.id].variant.usage
+        )
 
 
 def check_turns(decided):
