@@ -2,16 +2,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 WHEELHOUSE := .venv/wheelhouse
+AXE := .venv/node_modules/axe-core/axe.min.js
 
-.PHONY: run test lint pins
+.PHONY: run demo test lint pins
 
 # Options go in ARGS: make run ARGS="--port 9000"
 run: .venv/.installed
 	exec $(BIN)/muster up $(ARGS)
 
+demo: .venv/.installed
+	exec $(BIN)/muster demo $(ARGS)
+
 # FULL=1 adds the slow tests: the CLI, Chromium, PyTorch and clean installs.
-test: .venv/.dev-installed $(if $(FULL),$(WHEELHOUSE)/.filled)
-	WHEELHOUSE=$(abspath $(WHEELHOUSE)) $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(if $(FULL),,-m "not slow") $(ARGS)
+test: .venv/.dev-installed $(if $(FULL),$(WHEELHOUSE)/.filled $(AXE))
+	AXE=$(abspath $(AXE)) WHEELHOUSE=$(abspath $(WHEELHOUSE)) $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(if $(FULL),,-m "not slow") $(ARGS)
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff check .
@@ -39,3 +43,7 @@ $(WHEELHOUSE)/.filled: .venv/.dev-installed
 	$(PIP) wheel --quiet --constraint constraints.txt --wheel-dir $(WHEELHOUSE) . hatchling
 	rm $(WHEELHOUSE)/muster_gpu-*
 	touch $@
+
+# It checks the pages' accessibility in the browser tests. Without npm, that test is skipped.
+$(AXE): | $(BIN)/python
+	-npm install --silent --no-save --no-audit --ignore-scripts --prefix .venv axe-core@4.14.1

@@ -26,3 +26,8 @@ class UserChanges(Document):
     password: _Password | None = Field(None, repr=False)
     is_admin: bool | None = None
     is_active: bool | None = None
+
+
+class GroupMembers(Document):
+    name: _GroupName
+    members: Annotated[list[Text], Field(max_length=10_000)] = []

@@ -5,6 +5,7 @@ from typing import Annotated, Any, TypeVar
 
 from django.conf import settings
 from django.core.paginator import Paginator
+from django.http import HttpResponse
 from drf_spectacular.utils import OpenApiParameter, extend_schema
 from pydantic import Field
 from rest_framework.response import Response
@@ -22,7 +23,7 @@ from muster.specs.parsing import parse_document
 LARGEST_PAGE = 1000
 
 Query = TypeVar("Query", bound=Document)
-Method = TypeVar("Method", bound=Callable[..., Response])
+Method = TypeVar("Method", bound=Callable[..., HttpResponse])
 
 
 class NoQuery(Document):

@@ -22,7 +22,7 @@ class NodesQuery(InCluster, Paging):
 class Nodes(Endpoint):
     @operation("list_nodes", page_of(replies.Node), query=NodesQuery)
     def get(self, request: Request) -> Response:
-        """Each device is `free`, `busy` with a job, or `external`: in use outside Muster."""
+        """Each device is `free`, `busy` with a job, `faulty`, or `external`: in use outside Muster."""
         query, nodes = self.query(NodesQuery), present_nodes()
         return self.page(
             nodes.filter(cluster__name=query.cluster) if query.cluster else nodes, query, describe_nodes
@@ -43,7 +43,7 @@ class Resume(Endpoint):
 
     @operation("resume_node", replies.Node, query=InCluster)
     def post(self, request: Request, name: str) -> Response:
-        """For site admins. The node takes tasks again."""
+        """For site admins. The node takes tasks again, and so do its devices that had a fatal error."""
         return answer(set_drained(name, False, cluster=self.query(InCluster).cluster, actor=self.user))
 
 
@@ -68,7 +68,7 @@ class Health(Endpoint):
     def get(self, request: Request) -> Response:
         """200 or 503, for anyone. Site admins also get the checks."""
         checks = run_checks()
-        ok = all(check.ok for check in checks)
+        ok = all(check.ok for check in checks if check.critical)
         health = replies.Health(
             status="ok" if ok else "failing", checks=checks if request.user.is_superuser else None
         )

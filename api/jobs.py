@@ -10,7 +10,9 @@ from control.submit import submit
 from jobs.access import Viewer, cancel_job, find_job
 from jobs.describe import describe_event, describe_job, summarize_job
 from jobs.holds import hold_job, release_job
+from jobs.idleness import extend_job
 from jobs.logs.reading import LogQuery, read_log
+from jobs.readings import HistoryQuery, usage_history
 from jobs.search import JobFilters
 from muster.specs import replies
 from muster.specs.document import Document
@@ -91,6 +93,21 @@ class Release(Endpoint):
         """Only an admin can undo an admin's hold. Safe to repeat."""
         viewer = Viewer(self.user)
         return answer(describe_job(release_job(job_id, viewer), viewer))
+
+
+class Extend(Endpoint):
+    @operation("extend_job", replies.Job)
+    def post(self, request: Request, job_id: int) -> Response:
+        """Keep a running job whose GPUs are idle: its idle time counts from now."""
+        viewer = Viewer(self.user)
+        return answer(describe_job(extend_job(job_id, viewer), viewer))
+
+
+class History(Endpoint):
+    @operation("get_job_usage", replies.History, query=HistoryQuery)
+    def get(self, request: Request, job_id: int) -> Response:
+        """What one attempt, or one of its tasks, has used over time."""
+        return answer(usage_history(find_job(job_id), self.query(HistoryQuery)))
 
 
 class Cancel(Endpoint):

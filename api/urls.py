@@ -2,7 +2,7 @@ from csp.decorators import csp_update
 from django.urls import path, re_path
 from drf_spectacular.views import SpectacularAPIView, SpectacularSwaggerSplitView
 
-from api import clusters, errors, jobs, queues, users
+from api import clusters, errors, jobs, queues, usage, users
 
 # Swagger UI sets styles inline.
 _viewer = csp_update({"style-src": ["'self'", "'unsafe-inline'"]})(
@@ -17,6 +17,8 @@ urlpatterns = [
     path("jobs/<int:job_id>/cancel/", jobs.Cancel.as_view()),
     path("jobs/<int:job_id>/hold/", jobs.Hold.as_view()),
     path("jobs/<int:job_id>/release/", jobs.Release.as_view()),
+    path("jobs/<int:job_id>/extend/", jobs.Extend.as_view()),
+    path("jobs/<int:job_id>/usage/", jobs.History.as_view()),
     path("jobs/<int:job_id>/logs/", jobs.Logs.as_view(), name="logs"),
     path("jobs/<int:job_id>/events/", jobs.Events.as_view()),
     path("queues/", queues.Queues.as_view()),
@@ -27,6 +29,7 @@ urlpatterns = [
     path("nodes/", clusters.Nodes.as_view()),
     path("nodes/<str:name>/drain/", clusters.Drain.as_view()),
     path("nodes/<str:name>/resume/", clusters.Resume.as_view()),
+    path("usage/", usage.Usage.as_view(), name="usage"),
     path("health/", clusters.Health.as_view()),
     path("me/", users.Me.as_view()),
     path("users/", users.Users.as_view()),

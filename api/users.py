@@ -2,6 +2,7 @@ from django.conf import settings
 from rest_framework.request import Request
 from rest_framework.response import Response
 
+import bus
 from accounts import models
 from accounts.documents import NewUser, UserChanges
 from accounts.links import sign_in_path
@@ -22,7 +23,9 @@ class Users(Endpoint):
     @operation("create_user", replies.User, status=201, body=NewUser)
     def post(self, request: Request) -> Response:
         """For site admins. A group exists as soon as someone is in it."""
-        return answer(describe_user(create_user(NewUser.parse(self.document()), actor=self.user)), 201)
+        user = create_user(NewUser.parse(self.document()), actor=self.user)
+        bus.broadcast(bus.PEOPLE)
+        return answer(describe_user(user), 201)
 
 
 class Me(Endpoint):
@@ -42,7 +45,9 @@ class User(Endpoint):
     def patch(self, request: Request, username: str) -> Response:
         """Users may change their own password. The rest is for site admins."""
         user = user_managed_by(self.user, username)
-        return answer(describe_user(change_user(user, UserChanges.parse(self.document()), actor=self.user)))
+        user = change_user(user, UserChanges.parse(self.document()), actor=self.user)
+        bus.broadcast(bus.PEOPLE)
+        return answer(describe_user(user))
 
 
 class Tokens(Endpoint):

@@ -1,6 +1,20 @@
 """Messages that leave after commit. Each is only a hint: lost, late or doubled, it changes no outcome."""
 
 from bus.outbox import PAGES_GROUP, broadcast, nudge
-from bus.topics import JOBS, WAITING, Work, job_topic, log_topic
+from bus.topics import HEALTH, JOBS, PEOPLE, POOL, QUEUES, READINGS, WAITING, Work, job_topic, log_topic
 
-__all__ = ["JOBS", "PAGES_GROUP", "WAITING", "Work", "broadcast", "job_topic", "log_topic", "nudge"]
+__all__ = [
+    "HEALTH",
+    "JOBS",
+    "PAGES_GROUP",
+    "PEOPLE",
+    "POOL",
+    "QUEUES",
+    "READINGS",
+    "WAITING",
+    "Work",
+    "broadcast",
+    "job_topic",
+    "log_topic",
+    "nudge",
+]

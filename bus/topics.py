@@ -4,6 +4,11 @@ from enum import StrEnum
 
 JOBS = "jobs"
 WAITING = "waiting"
+POOL = "pool"
+READINGS = "readings"
+QUEUES = "queues"
+PEOPLE = "people"
+HEALTH = "health"
 
 
 def job_topic(job_id: int) -> str:
@@ -20,4 +25,6 @@ class Work(StrEnum):
     SCHEDULE = "muster.schedule"
     DRIVE = "muster.drive"
     CLEAR_ORPHANS = "muster.clear_orphans"
+    AUDIT = "muster.audit"
+    RELOAD_QUEUES = "muster.reload_queues"
     SWEEP = "muster.sweep"

@@ -1,5 +1,7 @@
 from django.db import models
 
+from clusters.history import History
+
 
 class ClusterState(models.TextChoices):
     UNKNOWN = "unknown"
@@ -67,6 +69,8 @@ class Device(models.Model):
     model = models.TextField(default="")
     declared = models.BooleanField(default=False)
     external_user = models.TextField(default="")
+    fault = models.TextField(default="", help_text="A fatal error. It stays until an admin resumes the node.")
+    cleared_fault = models.TextField(default="", help_text="Not counted again while it is still reported.")
     present = models.BooleanField(default=True)
 
     class Meta:
@@ -74,6 +78,33 @@ class Device(models.Model):
         constraints = [
             models.UniqueConstraint(fields=["node", "kind", "address"], name="one_device_at_an_address")
         ]
+        indexes = [
+            models.Index(fields=["node"], condition=~models.Q(fault=""), name="faulty_devices"),
+        ]
 
     def __str__(self) -> str:
         return f"{self.kind} {self.address}"
+
+
+class NodeReading(models.Model):
+    """The latest readings of a node's devices. One row for each device would be eight times the writing."""
+
+    node = models.OneToOneField(Node, models.CASCADE, primary_key=True, related_name="reading")
+    devices = models.JSONField(help_text="By the device's id.")
+    at = models.DateTimeField()
+    fresh_until = models.DateTimeField()
+
+    def __str__(self) -> str:
+        return f"the readings of node {self.pk}"
+
+
+class ClusterHistory(History):
+    """How many GPUs were held, and how many of those worked."""
+
+    cluster = models.OneToOneField(Cluster, models.CASCADE, primary_key=True, related_name="history")
+    problems = models.JSONField(default=list, help_text="Sources that the last round could not read.")
+
+    LONGEST_STEP = 720
+
+    def __str__(self) -> str:
+        return f"the history of cluster {self.pk}"

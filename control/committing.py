@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from django.forms.models import model_to_dict
+from django.utils import timezone
 
 import bus
 from control.backends import common_settings
@@ -18,6 +19,7 @@ from jobs.transitions import Reason, record
 from muster.scheduler import Eviction, Plan, Release, Start
 from muster.scheduler import snapshot as view
 from muster.scheduler.forecast import pause_after_timeout
+from muster.specs.durations import format_duration
 from muster.specs.replies import Blocker
 from muster.specs.wording import name_jobs
 
@@ -104,18 +106,21 @@ def _evict(evictions: Sequence[Eviction], unchanged: Mapping[int, Job]) -> None:
     for eviction in evictions:
         if not (asker := unchanged.get(eviction.for_job)):
             continue
+        victim, whom = attempts.lock_job(eviction.victim), f"job {asker.pk} in {asker.queue.path}"
         # One that has ended meanwhile, or is ending, makes room just as well.
-        if (
-            attempt := attempts.lock_job(eviction.victim)
-            .attempts.filter(finished_at=None, outcome="")
-            .first()
-        ):
-            reason = Reason(
-                f"Preempted for job {asker.pk} in {asker.queue.path}, {_GROUNDS[eviction.ground]}."
-            )
+        if not (attempt := victim.attempts.filter(finished_at=None, outcome="").first()):
+            continue
+        if eviction.ground != "idle":
+            reason = Reason(f"Preempted for {whom}, {_GROUNDS[eviction.ground]}.")
             attempts.decide(attempt, Outcome.PREEMPTED, Move.REQUEUE, reason)
-            attempts.stop(attempt)
-            stopped[asker].append(eviction.victim)
+        elif victim.idle_since:
+            idle_for = format_duration(round((timezone.now() - victim.idle_since).total_seconds()))
+            reason = Reason(f"Stopped for {whom}, after its GPUs had been idle for {idle_for}.")
+            attempts.decide(attempt, Outcome.IDLE, Move.FAIL, reason)
+        else:
+            continue
+        attempts.stop(attempt)
+        stopped[asker].append(eviction.victim)
     for asker, victims in stopped.items():
         record(asker, "preempting", Reason(f"Preempting {name_jobs(sorted(victims))} to make room."))
 

@@ -1,6 +1,9 @@
 """Why a job waits and when it should start, worked out afresh when someone looks."""
 
+import hashlib
 from datetime import UTC, datetime
+
+from django.core.cache import cache
 
 from control.snapshot import take_snapshot
 from control.world import World, one_reading
@@ -10,6 +13,8 @@ from jobs.models import Job
 from jobs.states import WAITING
 from muster.scheduler import Explanation, explain
 from muster.specs import replies
+
+SECONDS_KEPT = 10
 
 
 def explained_job(job_id: int, viewer: Viewer) -> tuple[Job, replies.Job]:
@@ -23,6 +28,19 @@ def explained_job(job_id: int, viewer: Viewer) -> tuple[Job, replies.Job]:
     assert stored is not None
     waiting = as_waiting(explain(snapshot, job_id)).model_copy(update={"reservation": stored.reservation})
     return job, describe_job(job, viewer, waiting)
+
+
+def recently_explained_job(job_id: int, viewer: Viewer) -> tuple[Job, replies.Job]:
+    """For open pages, which would otherwise each run a forecast at every change in the pool."""
+    job = find_job(job_id)
+    if not (stored := waiting_of(job)) or any(set_aside(job)):
+        return job, describe_job(job, viewer)
+    situation = repr((job_id, job.job_class_id, job.time_limit, job.attempt_count, stored))
+    if waiting := cache.get(key := hashlib.sha256(situation.encode()).hexdigest()):
+        return job, describe_job(job, viewer, waiting)
+    job, described = explained_job(job_id, viewer)
+    cache.set(key, described.waiting, SECONDS_KEPT)
+    return job, described
 
 
 def as_waiting(explanation: Explanation) -> replies.Waiting:

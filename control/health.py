@@ -3,13 +3,19 @@
 import shutil
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
+from typing import Any
 
 from django.conf import settings
+from django.db import transaction
+from django.db.models import QuerySet
 from django.utils import timezone
 
-from clusters.models import Cluster, ClusterState
-from control import scheduling
+import bus
+from clusters.faults import faulty_devices
+from clusters.models import Cluster, ClusterState, Node
+from control import queue_file, scheduling
 from control.invariants import violations
+from control.models import Digest
 from jobs.models import Attempt
 from muster.scheduler.snapshot import PAST_GRACE
 from muster.specs.durations import format_duration
@@ -19,16 +25,85 @@ from muster.specs.replies import Check
 SILENCE = timedelta(seconds=45)
 LEAST_FREE_DISK = 100 * MIB
 MOST_FAULTS_NAMED = 10
+_AUDIT = "audit"
 
 
-def run_checks() -> list[Check]:
+def run_checks(*, as_last_audited: bool = False) -> list[Check]:
+    """Checking the books reads every running task, so a page takes the last audit's word for it."""
+    faults = Digest.read(_AUDIT) if as_last_audited else None
+    clusters = Cluster.objects.filter(active=True)
+    lesser = [
+        _from_faults("nodes", down_nodes(), "Every node is up."),
+        _from_faults("devices", device_faults(), "No device has had a fatal error."),
+        *map(_readings_check, clusters.select_related("history")),
+        *_queue_file_check(),
+    ]
     return [
         scheduler_check(),
-        *map(cluster_check, Cluster.objects.filter(active=True)),
-        _from_faults("invariants", violations(), "The books agree with themselves and with the clusters."),
+        *map(cluster_check, clusters),
+        _from_faults(
+            "invariants",
+            violations() if faults is None else faults,
+            "The books agree with themselves and with the clusters.",
+        ),
         _from_faults("stopping", list(_stuck_attempts()), "No task has outlived its grace."),
         _disk_check(),
+        *(check.model_copy(update={"critical": False}) for check in lesser),
     ]
+
+
+def audit() -> None:
+    faults = violations()
+    with transaction.atomic():
+        if faults != Digest.read(_AUDIT):
+            bus.broadcast(bus.HEALTH)
+        Digest.write(_AUDIT, faults)
+
+
+def outages() -> list[str]:
+    """What stops jobs from starting, in words that anyone signed in may read."""
+    if not scheduler_check().ok:
+        return ["The scheduler has stalled, so waiting jobs will not start. Running jobs go on."]
+    return [
+        f"The cluster {cluster} cannot be watched: {cluster.outage or 'it has gone silent'}."
+        for cluster in Cluster.objects.filter(active=True)
+        if not cluster_check(cluster).ok
+    ]
+
+
+def down_nodes() -> list[str]:
+    nodes = Node.objects.filter(present=True, cluster__active=True, up=False).select_related("cluster")
+    return _first_few(
+        [f"The node {node} of {node.cluster} is down." for node in nodes[:MOST_FAULTS_NAMED]], nodes
+    )
+
+
+def device_faults() -> list[str]:
+    devices = faulty_devices()
+    named = [f"{one} on {one.node} takes no new work: {one.fault}." for one in devices[:MOST_FAULTS_NAMED]]
+    return _first_few([sentence.replace("gpu", "GPU", 1) for sentence in named], devices)
+
+
+def _first_few(sentences: list[str], rows: QuerySet[Any]) -> list[str]:
+    if len(sentences) < MOST_FAULTS_NAMED:
+        return sentences
+    return [*sentences[:-1], f"There are {rows.count():,} in all."]
+
+
+def _readings_check(cluster: Cluster) -> Check:
+    name = f"readings:{cluster.name}"
+    if not hasattr(cluster, "history") or not (history := cluster.history).at:
+        return Check(name=name, ok=True, detail="None has been taken yet.")
+    age = format_duration(max((timezone.now() - history.at).total_seconds(), 0))
+    fresh = bool(history.fresh_until and history.fresh_until >= timezone.now())
+    detail = " ".join([f"The last round was {age} ago.", *history.problems])
+    return Check(name=name, ok=fresh and not history.problems, detail=detail)
+
+
+def _queue_file_check() -> Iterator[Check]:
+    if settings.MUSTER_QUEUES:
+        problem = queue_file.problem()
+        yield Check(name="queue file", ok=not problem, detail=problem or "The queues are as the file says.")
 
 
 def scheduler_check() -> Check:

@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 
-from django.db import transaction
 from django.db.models import Count, Q, Sum
 
 from clusters.models import Cluster, Node
+from control.world import one_reading
 from jobs.models import Attempt, Job, Task
 from jobs.states import PLACED, State
 from jobs.usage import live_allocations, used_by
 from muster.specs.quantities import WHOLE, format_amount, format_figure, format_resources
 
 
-@transaction.atomic
+@one_reading()
 def violations() -> list[str]:
     return [*_over_allocated(), *_partly_placed(), *_held_without_a_place(), *_unknown_to_us()]
 

@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
+from typing import Any
 
 from django.db import transaction
 from django.db.models import F, Prefetch, Q, QuerySet
@@ -12,6 +13,7 @@ from django.utils import timezone
 import bus
 from accounts.models import User
 from accounts.users import require_admin
+from clusters.faults import clear_faults
 from clusters.models import Cluster, ClusterState, Device, Node
 from control.backends import common_settings
 from jobs.usage import device_holders, used_by
@@ -24,13 +26,13 @@ logger = logging.getLogger(__name__)
 
 
 def present_nodes(cluster: str | None = None) -> QuerySet[Node]:
-    devices = Prefetch("devices", Device.objects.filter(present=True))
+    devices = Prefetch("devices", Device.objects.filter(Q(present=True) | ~Q(fault="")))
     nodes = Node.objects.filter(present=True, cluster__active=True).prefetch_related(devices)
     if cluster:
         if cluster not in (names := Cluster.objects.filter(active=True).values_list("name", flat=True)):
             raise NotFound.at("cluster", f"There is no cluster {quoted(cluster)}. {suggest(cluster, names)}")
         nodes = nodes.filter(cluster__name=cluster)
-    return nodes.select_related("cluster").order_by("cluster__position", "position")
+    return nodes.select_related("cluster", "reading").order_by("cluster__position", "position")
 
 
 def store_nodes(cluster: Cluster, reports: Sequence[NodeReport]) -> None:
@@ -81,7 +83,7 @@ def lost_nodes(cluster: Cluster, now: datetime) -> frozenset[int]:
 
 @transaction.atomic
 def set_drained(name: str, drained: bool, *, cluster: str | None, actor: User) -> replies.Node:
-    """A drained node takes no new task, and those that it has run on. Safe to repeat."""
+    """A drained node takes no new task. Resuming clears its devices' faults too. Safe to repeat."""
     require_admin(actor, "drain or resume a node")
     nodes = present_nodes(cluster)
     if not (found := list(nodes.filter(name=name))):
@@ -91,7 +93,8 @@ def set_drained(name: str, drained: bool, *, cluster: str | None, actor: User) -
     if len(found) > 1:
         advice = suggest("", (node.cluster.name for node in found))
         raise Malformed.at("cluster", f"Several clusters have a node {quoted(name)}, so name one. {advice}")
-    if (node := found[0]).drained != drained:
+    node = found[0]
+    if (not drained and clear_faults(node)) or node.drained != drained:
         node.drained = drained
         node.save(update_fields=["drained"])
         replan(node.cluster)
@@ -102,22 +105,27 @@ def set_drained(name: str, drained: bool, *, cluster: str | None, actor: User) -
             node,
             node.cluster,
         )
-    return describe_nodes([node])[0]
+    return describe_nodes(nodes.filter(pk=node.pk))[0]
 
 
 def replan(cluster: Cluster) -> None:
     Cluster.objects.filter(pk=cluster.pk).update(revision=F("revision") + 1)
     bus.nudge(bus.Work.SCHEDULE)
+    bus.broadcast(bus.POOL, bus.HEALTH)
 
 
 def describe_nodes(nodes: Iterable[Node]) -> list[replies.Node]:
-    used, holders = used_by("node_id"), device_holders()
+    nodes = list(nodes)
+    used, holders = used_by("node_id", node__in=nodes), device_holders(nodes)
     return [_describe_node(node, used[node.pk,], holders) for node in nodes]
 
 
 def _describe_node(node: Node, used: Counter[str], holders: Mapping[int, Counter[int]]) -> replies.Node:
     devices = node.devices.all()
-    capacity = node.capacity | {kind: n * WHOLE for kind, n in Counter(d.kind for d in devices).items()}
+    capacity = node.capacity | {
+        kind: n * WHOLE for kind, n in Counter(d.kind for d in devices if d.present).items()
+    }
+    readings = _fresh_readings(node)
     up = node.up and node.cluster.state == ClusterState.UP
     return replies.Node(
         name=node.name,
@@ -134,12 +142,33 @@ def _describe_node(node: Node, used: Counter[str], holders: Mapping[int, Counter
                 address=device.address,
                 model=device.model,
                 declared=device.declared,
-                state="busy" if holders[device.pk] else "external" if device.external_user else "free",
+                state="busy"
+                if holders[device.pk]
+                else "faulty"
+                if device.fault
+                else "external"
+                if device.external_user
+                else "free",
                 job=next(iter(holders[device.pk]), None),
                 jobs=list(holders[device.pk]),
                 used=as_number(device.kind, holders[device.pk].total()),
                 user=device.external_user or None,
+                fault=device.fault or None,
+                reading=replies.Reading(**values, shared=_is_shared(device, holders[device.pk]))
+                if (values := readings.get(device.pk))
+                else None,
             )
             for device in devices
         ],
     )
+
+
+def _fresh_readings(node: Node) -> dict[int, dict[str, Any]]:
+    if not hasattr(node, "reading") or node.reading.fresh_until < timezone.now():
+        return {}
+    common = {"at": node.reading.at, "simulated": node.cluster.simulated}
+    return {int(key): values | common for key, values in node.reading.devices.items() if values}
+
+
+def _is_shared(device: Device, holders: Counter[int]) -> bool:
+    return any(amount < WHOLE or device.external_user for amount in holders.values())

@@ -1,4 +1,7 @@
+from typing import Any
+
 from django.db import models
+from django.utils import timezone
 
 
 class Lease(models.Model):
@@ -11,3 +14,22 @@ class Lease(models.Model):
 
     def __str__(self) -> str:
         return self.name
+
+
+class Digest(models.Model):
+    """Something that is too slow to work out for each page, as it was last worked out."""
+
+    name = models.TextField(primary_key=True)
+    data = models.JSONField()
+    at = models.DateTimeField()
+
+    def __str__(self) -> str:
+        return self.name
+
+    @classmethod
+    def read(cls, name: str) -> Any:
+        return cls.objects.filter(name=name).values_list("data", flat=True).first()
+
+    @classmethod
+    def write(cls, name: str, data: Any) -> None:
+        cls(name, data, timezone.now()).save()

@@ -19,12 +19,12 @@ from muster.specs.gpu_models import amount_of, model_of, model_resource
 from muster.specs.limits import how_to_raise
 from muster.specs.quantities import CPU, GPU, MEMORY, as_numbers
 from muster.specs.queue_paths import ancestors, lineage
-from muster.specs.queue_rules import INHERITED_KEYS, QUOTA_KEYS, inherited
+from muster.specs.queue_rules import INHERITED_KEYS, QUOTA_KEYS, idle_timeout, inherited
 from muster.specs.queues import QueuesDocument, QueueSettings
-from queues.edits import Declared, changes_between, declared_in, save_tree, tree_of
+from queues.edits import changes_between, declared_in, save_tree, tree_of
 from queues.models import Queue, QueueChange
 from queues.rights import check_allowed
-from queues.tree import QueueTree
+from queues.tree import Declared, QueueTree
 
 
 @dataclass(frozen=True)
@@ -80,8 +80,11 @@ def edit_queue(path: str, changes: Any, *, actor: User, if_revision: int | None 
 
 
 def _save(edit: Edit, actor: User | None) -> QueueTree:
+    if actor and settings.MUSTER_QUEUES:
+        raise Conflict.at("", "The queues are kept in a file, which MUSTER_QUEUES names. Change them there.")
     save_tree(edit.before, edit.after, edit.changes, actor)
     bus.nudge(bus.Work.SCHEDULE)
+    bus.broadcast(bus.QUEUES)
     return QueueTree.load()
 
 
@@ -118,23 +121,35 @@ def _check_jobs_keep_their_queues(wanted: Declared) -> None:
             raise Conflict.at("queues", f"{path} cannot {fate} while it has {jobs}. Wait, or cancel them.")
 
 
-def describe_queues(tree: QueueTree, queues: Iterable[Queue]) -> Sequence[replies.Queue]:
+def _used_now() -> dict[str, Counter[str]]:
     used: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for (leaf, model), resources in used_by("job__queue__path", "device__model").items():
         for path in lineage(leaf):
             used[path].update(resources)
             if GPU in resources:
                 used[path][model_resource(model)] += resources[GPU]
+    return used
+
+
+def describe_queues(
+    tree: QueueTree,
+    queues: Iterable[Queue],
+    used: Mapping[str, Mapping[str, int]] | None = None,
+    also: str = GPU,
+) -> Sequence[replies.Queue]:
+    """`used` saves summing it, for a caller that has each subtree's usage. `also` is a resource to list."""
+    used = _used_now() if used is None else used
     running = _rolled_up(count_jobs(PLACED, "queue__path"))
     waiting = _rolled_up(count_jobs(WAITING, "queue__path"))
     return [
         replies.Queue(
             **queue.settings.model_dump(mode="json")
-            | {key: inherited(tree.settings, queue.path, key) for key in INHERITED_KEYS},
+            | {key: inherited(tree.settings, queue.path, key) for key in INHERITED_KEYS}
+            | {"idle_timeout": idle_timeout(tree.settings, queue.path)},
             path=queue.path,
             name=queue.name,
             leaf=tree.is_leaf(queue.path),
-            used=_used(queue.settings, used[queue.path]),
+            used=_used(queue.settings, used.get(queue.path, {}), also),
             running_jobs=running[queue.path],
             waiting_jobs=waiting[queue.path],
         )
@@ -142,10 +157,10 @@ def describe_queues(tree: QueueTree, queues: Iterable[Queue]) -> Sequence[replie
     ]
 
 
-def _used(queue: QueueSettings, usage: Mapping[str, int]) -> replies.Amounts:
+def _used(queue: QueueSettings, usage: Mapping[str, int], also: str) -> replies.Amounts:
     """A GPU model is listed only under the name that the queue's own quota gives it."""
     limited = [name for key in QUOTA_KEYS for name in getattr(queue, key)]
-    names = [*limited, CPU, MEMORY, GPU, *(name for name in usage if model_of(name) is None)]
+    names = [*limited, CPU, MEMORY, GPU, also, *(name for name in usage if model_of(name) is None)]
     return as_numbers({name: amount_of(usage, name) for name in names})
 
 

@@ -187,7 +187,7 @@ class _Progress:
     def _keep_a_success_that_came_first(self) -> None:
         """A job that had finished, unknown to the pass that preempted it, must not run again."""
         attempt, deciding = self.attempt, FRAMEWORKS[self.spec.framework].deciding_roles(self.spec)
-        if attempt.outcome != Outcome.PREEMPTED or not attempt.stop_after:
+        if attempt.outcome not in (Outcome.PREEMPTED, Outcome.IDLE) or not attempt.stop_after:
             return
         ends = (self._exit_of(task) for task in self.tasks if task.role in deciding)
         stopped = attempt.stop_after.timestamp()

@@ -5,12 +5,14 @@ from datetime import datetime
 
 from django.db import transaction
 
+from control.census import store_census
 from control.committing import commit_plan
 from control.leases import Hold, LeaseLost
 from control.models import Lease
 from control.snapshot import take_snapshot
 from control.world import World, one_reading
 from muster.scheduler import plan
+from muster.scheduler.census import take_census
 
 LEASE = "scheduler"
 
@@ -43,11 +45,12 @@ def _one_pass(hold: Hold) -> bool:
         snapshot = take_snapshot(world)
     decided = plan(snapshot)
     # The blockers are worked out on first use, which must not be while writers wait.
-    waiting = len(decided.waits)
+    waiting, census = len(decided.waits), take_census(decided.board)
     with transaction.atomic():
         hold.renew()
         if not world.is_current():
             return False
         commit_plan(world, decided)
+        store_census(census)
     logger.debug("A pass started %d jobs, and left %d classes waiting.", len(decided.starts), waiting)
     return True

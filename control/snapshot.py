@@ -12,6 +12,7 @@ from typing import Any
 from django.db.models import Count, F, Min, Q, QuerySet
 
 from control.world import NodeRow, World
+from jobs.idleness import stoppable_jobs
 from jobs.ledger import recent_usage
 from jobs.models import Attempt, Job, JobClass, Reservation, Task
 from jobs.states import WAITING, Move, State
@@ -39,7 +40,9 @@ def take_snapshot(world: World, *, forecast: bool = False, including: Collection
         name: replace(cluster, in_doubt=list(_in_doubt(world, name)))
         for name, cluster in snapshot.clusters.items()
     }
-    snapshot = replace(snapshot, clusters=clusters, running=_running(world), ledger=recent_usage(now))
+    snapshot = replace(
+        snapshot, clusters=clusters, running=_running(world, stoppable_jobs(now)), ledger=recent_usage(now)
+    )
     return replace(snapshot, waiting=_waiting(snapshot, offered(now), forecast, including))
 
 
@@ -72,7 +75,7 @@ def _seconds(moment: datetime | None) -> float | None:
     return moment.timestamp() if moment else None
 
 
-def _running(world: World) -> list[view.Running]:
+def _running(world: World, idle: Collection[int]) -> list[view.Running]:
     attempts = Attempt.objects.filter(finished_at=None).order_by("job")
     of_job = ("job", "job__job_class", "job__time_limit", "job__grace")
     rows = list(attempts.values_list(*of_job, "placed_at", "started_at", "stop_after", "next_move", "hosts"))
@@ -88,6 +91,7 @@ def _running(world: World) -> list[view.Running]:
             _seconds(stop_after),
             next_move == Move.REQUEUE,
             frozenset(hosts),
+            job_id in idle,
         )
         for job_id, class_id, time_limit, grace, placed_at, started_at, stop_after, next_move, hosts in rows
     ]

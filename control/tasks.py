@@ -3,14 +3,17 @@
 from datetime import timedelta
 
 from celery import shared_task
+from django.conf import settings
 from django.utils import timezone
 
 import bus
-from control import driver, scheduling
+from control import driver, health, queue_file, scheduling
 from jobs.models import Job
+from jobs.readings import forget_old_histories
 from jobs.states import WAITING
 
 SWEEP_SECONDS = 1
+AUDIT_SECONDS = 60
 BUSY_PASS_INTERVAL = timedelta(seconds=3)
 # Passes go on when nothing waits, because the health check takes them as the sign of a live worker.
 IDLE_PASS_INTERVAL = timedelta(seconds=10)
@@ -31,10 +34,23 @@ def clear_orphans(cluster_id: int) -> None:
     driver.clear_orphans(cluster_id)
 
 
+@shared_task(name=bus.Work.AUDIT.value)
+def audit() -> None:
+    health.audit()
+    forget_old_histories()
+
+
+@shared_task(name=bus.Work.RELOAD_QUEUES.value)
+def reload_queues() -> None:
+    queue_file.follow()
+
+
 @shared_task(name=bus.Work.SWEEP.value)
 def sweep() -> None:
     """Find whatever is due, whether or not a message said so."""
     now = timezone.now()
+    if settings.MUSTER_QUEUES:
+        bus.nudge(bus.Work.RELOAD_QUEUES)
     for cluster_id in driver.due_attempts().order_by().values_list("job__cluster", flat=True).distinct():
         bus.nudge(bus.Work.DRIVE, cluster_id)
     queued = Job.objects.filter(state__in=WAITING)

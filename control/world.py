@@ -69,7 +69,7 @@ def _node_rows() -> defaultdict[int, dict[str, NodeRow]]:
     # Most devices are alike but for their node, so they share one object.
     device = cache(view.Device)
     devices: defaultdict[int, dict[int, view.Device]] = defaultdict(dict)
-    fields = ("pk", "node", "kind", "address", "model", "external_user")
+    fields = ("pk", "node", "kind", "address", "model", "external_user", "fault")
     for device_id, node_id, *described in Device.objects.filter(present=True).values_list(*fields):
         devices[node_id][device_id] = device(*described)
     rows: defaultdict[int, dict[str, NodeRow]] = defaultdict(dict)

@@ -1,61 +1,76 @@
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterator
+from itertools import islice
 from typing import Any
 
-import yaml
-from django.http import HttpRequest, HttpResponse
+from asgiref.sync import sync_to_async
+from django.contrib import messages
+from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
 from django.shortcuts import redirect
 from django.views.decorators.http import require_POST
 
 from accounts.models import User
-from control.explaining import explained_job
-from dashboard.pages import is_refetch, page, render_live
-from jobs.access import Viewer, cancel_job
-from jobs.describe import describe_event
+from control.explaining import recently_explained_job
+from control.job_edits import edit_job
+from dashboard.job_charts import timeline, usage_charts
+from dashboard.job_forms import typed_document
+from dashboard.pages import from_url, is_refetch, page, render_live
+from jobs.access import Viewer, cancel_job, find_job
+from jobs.describe import describe_event, describe_job
 from jobs.holds import hold_job, may_release, release_job
+from jobs.idleness import extend_job
+from jobs.logs.reading import LogQuery, choose_task
+from jobs.logs.searching import MOST_MATCHES, search_log, whole_log
+from jobs.models import Job
+from jobs.readings import HistoryQuery, usage_history
 from muster.specs import replies
-from muster.specs.job import JobSpec
-from muster.specs.quantities import MEMORY, format_bytes, parse_bytes
+from muster.specs.errors import Refusal
+from muster.specs.parsing import as_yaml
 
-MOST_TASKS = 200
+MOST_TASKS = 64
+MOST_CELLS = 1000
 MOST_TABS = 8
 MOST_EVENTS = 100
 
 
 @page
 def job_page(request: HttpRequest, user: User, job_id: int) -> HttpResponse:
-    row, job = explained_job(job_id, viewer := Viewer(user))
-    trusted = viewer.manages(row)
+    viewer, refetch = Viewer(user), is_refetch(request)
+    # A forecast takes longer the larger the pool is, so the page shows without it, and refetches at once.
+    row, job = recently_explained_job(job_id, viewer) if refetch else _as_stored(job_id, viewer)
+    trusted, log = viewer.manages(row), _chosen_log(request, job)
     latest = row.events.select_related("actor").order_by("-pk")[:MOST_EVENTS]
     context = {
         "job": job,
         "trusted": trusted,
+        "administers": viewer.administers(job.queue),
         "may_release": row.held_by and may_release(row, viewer),
+        "awaits_outlook": job.waiting and not refetch and not job.held_by,
         "tasks": sorted(job.tasks, key=lambda task: task.state != "failed")[:MOST_TASKS],
+        "cells": job.tasks[:MOST_CELLS],
+        "task_states": dict(Counter(task.state for task in job.tasks)),
+        "started": sum(task.state != "starting" for task in job.tasks),
+        "timeline": timeline(job),
         "events": [describe_event(event, trusted=trusted) for event in reversed(latest)],
-        "log": _chosen_log(request, job),
-        "document": _as_yaml(row.spec) if trusted and not is_refetch(request) else "",
+        "log": log,
+        **(_usage(request, row, job, log) if log else {}),
     }
+    if trusted and not refetch:
+        context["document"] = as_yaml(typed_document(row.spec))
+        if log and (text := request.GET.get("find", "")):
+            found = search_log(row, LogQuery(task=log["task"], attempt=log["attempt"]), text)
+            context |= {"matches": list(islice(found, MOST_MATCHES)), "most_matches": MOST_MATCHES}
     return render_live(request, "jobs/job.html", context)
 
 
-@require_POST
-@page
-def cancel(request: HttpRequest, user: User, job_id: int) -> HttpResponse:
-    cancel_job(job_id, Viewer(user))
-    return redirect("job", job_id)
+def _as_stored(job_id: int, viewer: Viewer) -> tuple[Job, replies.Job]:
+    return (row := find_job(job_id)), describe_job(row, viewer)
 
 
-@require_POST
-@page
-def hold(request: HttpRequest, user: User, job_id: int) -> HttpResponse:
-    hold_job(job_id, Viewer(user))
-    return redirect("job", job_id)
-
-
-@require_POST
-@page
-def release(request: HttpRequest, user: User, job_id: int) -> HttpResponse:
-    release_job(job_id, Viewer(user))
-    return redirect("job", job_id)
+def _usage(request: HttpRequest, row: Job, job: replies.Job, log: dict[str, Any]) -> dict[str, Any]:
+    task = log["task"] if request.GET.get("task") == log["task"] else None
+    history = usage_history(row, HistoryQuery(task=task, attempt=log["attempt"]))
+    return {"history": history, "charts": usage_charts(job, history), "charted_task": task}
 
 
 def _chosen_log(request: HttpRequest, job: replies.Job) -> dict[str, Any] | None:
@@ -68,17 +83,52 @@ def _chosen_log(request: HttpRequest, job: replies.Job) -> dict[str, Any] | None
     attempt = next(number for number in (request.GET.get("attempt"), numbers[-1]) if number in numbers)
     return {
         "task": task,
-        "attempt": attempt,
+        "attempt": int(attempt),
         "tasks": dict.fromkeys([*names[:MOST_TABS], task]),
-        "attempts": dict.fromkeys([*numbers[-MOST_TABS:], attempt]),
+        "attempts": dict.fromkeys(map(int, [*numbers[-MOST_TABS:], attempt])),
     }
 
 
-def _as_yaml(spec: JobSpec) -> str:
-    data = spec.model_dump(mode="json", exclude_defaults=True)
-    for role in data["roles"].values():
-        memory = role.get("resources", {}).get(MEMORY)
-        # The text can be submitted again, so a rounded amount will not do.
-        if memory and parse_bytes(format_bytes(memory)) == memory:
-            role["resources"][MEMORY] = format_bytes(memory)
-    return yaml.safe_dump(data, sort_keys=False, allow_unicode=True, width=float("inf"))
+def _control(act: Callable[[HttpRequest, int, Viewer], object]) -> Callable[..., HttpResponseBase]:
+    """What comes too late, or is mistyped, is said on the job's page."""
+
+    @require_POST
+    @page
+    def view(request: HttpRequest, user: User, job_id: int) -> HttpResponse:
+        try:
+            act(request, job_id, Viewer(user))
+        except Refusal as refusal:
+            if refusal.status in (403, 404):
+                raise
+            messages.error(request, str(refusal))
+        return redirect("job", job_id)
+
+    return view
+
+
+def _edit(request: HttpRequest, job_id: int, viewer: Viewer) -> None:
+    typed = {key: request.POST.get(key, "").strip() for key in ("priority", "queue", "time_limit")}
+    edit_job(job_id, {key: text for key, text in typed.items() if text}, viewer)
+
+
+cancel = _control(lambda _, job_id, viewer: cancel_job(job_id, viewer))
+hold = _control(lambda _, job_id, viewer: hold_job(job_id, viewer))
+release = _control(lambda _, job_id, viewer: release_job(job_id, viewer))
+extend = _control(lambda _, job_id, viewer: extend_job(job_id, viewer))
+edit = _control(_edit)
+
+
+@page
+def download_log(request: HttpRequest, user: User, job_id: int) -> StreamingHttpResponse:
+    job, query = Viewer(user).managed_job(job_id, to="read the logs of"), from_url(request, HistoryQuery)
+    task = choose_task(job, query.task, query.attempt)
+    name = f"job-{job_id}-attempt-{task.attempt.number}-{task.name}" if task else f"job-{job_id}"
+    pages = _one_by_one(whole_log(job, LogQuery(task=query.task, attempt=query.attempt)))
+    headers = {"Content-Disposition": f'attachment; filename="{name}.log"'}
+    return StreamingHttpResponse(pages, content_type="text/plain; charset=utf-8", headers=headers)
+
+
+async def _one_by_one(pages: Iterator[str]) -> AsyncIterator[str]:
+    """Django would read all of a plain iterator into memory before it sent any."""
+    while text := await sync_to_async(lambda: next(pages, ""))():
+        yield text

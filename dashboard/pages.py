@@ -2,23 +2,27 @@
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Any
+from typing import Any, TypeVar
 
+from django.conf import settings
 from django.contrib.auth.views import redirect_to_login
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest, HttpResponse, HttpResponseBase
 from django.shortcuts import render
 from django.views.decorators.cache import never_cache
 
 from accounts.models import User
 from clusters.models import Cluster
+from muster.specs.document import Document
 from muster.specs.errors import Refusal
 
+Query = TypeVar("Query", bound=Document)
 
-def page(view: Callable[..., HttpResponse]) -> Callable[..., HttpResponse]:
+
+def page(view: Callable[..., HttpResponseBase]) -> Callable[..., HttpResponseBase]:
     """The view gets the signed-in user after the request, and a refusal becomes a page."""
 
     @wraps(view)
-    def guarded(request: HttpRequest, **arguments: Any) -> HttpResponse:
+    def guarded(request: HttpRequest, **arguments: Any) -> HttpResponseBase:
         if not isinstance(request.user, User):
             # A redirect would be followed, and the sign-in form swapped into the middle of the page.
             return (
@@ -43,5 +47,14 @@ def render_live(request: HttpRequest, template: str, context: dict[str, Any]) ->
     return render(request, f"{template}#live" if is_refetch(request) else template, context)
 
 
+def from_url(request: HttpRequest, model: type[Query]) -> Query:
+    """Keys that belong to something else, such as a link's tracking, are left alone."""
+    return model.parse({key: request.GET.get(key) or None for key in model.model_fields})
+
+
 def simulated_clusters(request: HttpRequest) -> dict[str, Any]:
     return {"simulated_clusters": Cluster.objects.filter(active=True, simulated=True)}
+
+
+def site_url(request: HttpRequest) -> str:
+    return settings.MUSTER_PUBLIC_URL or request.build_absolute_uri("/").rstrip("/")

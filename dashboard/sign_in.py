@@ -1,17 +1,34 @@
+import time
 from typing import Any
 
 from django.conf import settings
 from django.contrib.auth import login
 from django.contrib.auth.forms import AuthenticationForm
-from django.contrib.auth.views import LoginView
+from django.contrib.auth.views import LoginView, LogoutView
 from django.db import transaction
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_GET
 
+import bus
 from accounts.links import user_of_link
 from muster.specs.durations import format_duration
+
+CAME_BY_LINK = "came_by_link"
+RESET_SECONDS = 3600
+
+
+def came_by_link(request: HttpRequest) -> bool:
+    """A link is how a forgotten password is reset, so for a while the old one is not asked for."""
+    return bool(time.time() < request.session.get(CAME_BY_LINK, 0) + RESET_SECONDS)
+
+
+class SignOut(LogoutView):
+    def post(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+        response = super().post(request, *args, **kwargs)
+        bus.broadcast(bus.PEOPLE)
+        return response
 
 
 class SignIn(LoginView):
@@ -24,8 +41,9 @@ def follow_link(request: HttpRequest, user_id: int, token: str) -> HttpResponse:
     with transaction.atomic():
         if user := user_of_link(user_id, token):
             login(request, user, backend="django.contrib.auth.backends.ModelBackend")
+            request.session[CAME_BY_LINK] = time.time()
     if request.user.pk == user_id:
-        return redirect("jobs")
+        return redirect("account" if request.GET.get("to") == "account" else "overview")
     return _refused(request, "That link has been used, or has expired. Get a new one with: muster link", 403)
 
 

@@ -2,6 +2,8 @@
 
 import asyncio
 import re
+import time
+from collections.abc import Set
 from typing import Any
 
 from channels.db import database_sync_to_async
@@ -13,43 +15,75 @@ from django.http import HttpRequest
 
 import bus
 from accounts.models import User
-from clusters.models import Cluster
-from control.health import cluster_check, scheduler_check
+from dashboard.hub import hub
 from jobs.access import Viewer, all_jobs
 
-HEARTBEAT_SECONDS = 5
 SIGNED_OUT = 4401
+SECONDS_BETWEEN = {"page": 2, "log": 0.5, "trouble": 0, "rights": 1}
+# A session can also end without a word, by expiring.
+RIGHTS_SECONDS = 60
+_TOPICS_OF_PAGES = {
+    "overview": (bus.JOBS, bus.WAITING, bus.POOL, bus.READINGS, bus.QUEUES),
+    "jobs": (bus.JOBS, bus.WAITING),
+    "gpus": (bus.JOBS, bus.POOL, bus.READINGS),
+    "queues": (bus.JOBS, bus.POOL, bus.QUEUES),
+    "usage": (bus.POOL, bus.READINGS),
+    "health": (bus.HEALTH, bus.READINGS),
+    "people": (bus.PEOPLE,),
+    "submit": (bus.POOL, bus.WAITING, bus.QUEUES),
+}
 
 
 class PageSocket(AsyncJsonWebsocketConsumer):  # type: ignore[misc]
-    """/ws/jobs/ follows the list, and /ws/jobs/ID/ one job."""
+    """/ws/PAGE/ follows a page, and /ws/jobs/ID/ one job."""
 
-    _heartbeat: asyncio.Task[None] | None = None
+    # The hub listens for it.
+    channel_layer_alias = ""
 
     async def connect(self) -> None:
-        route = re.fullmatch(r"/ws/jobs/(?:([0-9]{1,18})/)?", self.scope["path"])
-        self._job_id = int(route[1]) if route and route[1] else None
-        if not route or not self._is_from_our_page() or not await self._authorize():
+        route = re.fullmatch(r"/ws/(?:(\w+)|jobs/([0-9]{1,18}))/", self.scope["path"])
+        self._page: str = route[1] if route else ""
+        self._job_id: str = route[2] if route else ""
+        self._due = {part: asyncio.Event() for part in SECONDS_BETWEEN}
+        self._tasks: list[asyncio.Task[None]] = []
+        if not self._is_from_our_page() or not await self._authorize():
             await self.close()
             return
-        await self.channel_layer.group_add(bus.PAGES_GROUP, self.channel_name)
+        await hub.join(self)
         await self.accept()
-        self._heartbeat = asyncio.create_task(self._beat())
+        self._tasks = [asyncio.create_task(self._pace(part)) for part in SECONDS_BETWEEN]
+        self.beat()
 
     async def disconnect(self, code: int) -> None:
-        if self._heartbeat:
-            self._heartbeat.cancel()
-        await self.channel_layer.group_discard(bus.PAGES_GROUP, self.channel_name)
+        hub.leave(self)
+        for task in self._tasks:
+            task.cancel()
 
     async def receive(self, *args: Any, **kwargs: Any) -> None:
         """Pages have nothing to say."""
 
-    async def dispatch(self, message: dict[str, Any]) -> None:
-        # Channels would hop to a thread for each message, to tidy database connections that these never use.
-        if message["type"] != "changed":
-            await super().dispatch(message)
-        elif parts := {self._parts[topic] for topic in self._parts.keys() & message["topics"]}:
-            await self.send_json({"changed": sorted(parts)})
+    def hear(self, topics: Set[str]) -> None:
+        for topic in self._parts.keys() & topics:
+            for part in self._parts[topic]:
+                self._due[part].set()
+
+    def beat(self) -> None:
+        self._due["trouble"].set()
+        if time.monotonic() > self._authorized_at + RIGHTS_SECONDS:
+            self._due["rights"].set()
+
+    async def _pace(self, part: str) -> None:
+        """The first change goes out at once, and those that follow it together."""
+        while await self._due[part].wait():
+            self._due[part].clear()
+            if part == "trouble":
+                await self.send_json({"trouble": hub.trouble})
+            elif part != "rights":
+                await self.send_json({"changed": [part]})
+            elif not await self._authorize():
+                await self.close(SIGNED_OUT)
+                return
+            await asyncio.sleep(SECONDS_BETWEEN[part])
 
     def _is_from_our_page(self) -> bool:
         """Browsers send cookies with another site's socket too, so the origin has to be checked."""
@@ -59,39 +93,17 @@ class PageSocket(AsyncJsonWebsocketConsumer):  # type: ignore[misc]
 
     @database_sync_to_async  # type: ignore[untyped-decorator]
     def _authorize(self) -> bool:
-        request = HttpRequest()
+        request, self._authorized_at = HttpRequest(), time.monotonic()
         request.session = SessionStore(self.scope["cookies"].get(settings.SESSION_COOKIE_NAME))
         if not isinstance(user := get_user(request), User):
             return False
-        parts = {bus.WAITING: "page"}
-        if self._job_id is None:
-            parts[bus.JOBS] = "page"
-        elif job := all_jobs().filter(pk=self._job_id).first():
-            parts[bus.job_topic(job.pk)] = "page"
-            if Viewer(user).manages(job):
-                parts[bus.log_topic(job.pk)] = "log"
-        else:
+        parts = {topic: {"page"} for topic in _TOPICS_OF_PAGES.get(self._page, ())}
+        if self._job_id and (job := all_jobs().filter(pk=self._job_id).first()):
+            parts[bus.job_topic(job.pk)] = {"page"}
+            parts |= {bus.WAITING: {"page"}, bus.READINGS: {"page"}} if not job.finished_at else {}
+            parts |= {bus.log_topic(job.pk): {"log"}} if Viewer(user).manages(job) else {}
+        if not parts:
             return False
+        parts.setdefault(bus.PEOPLE, set()).add("rights")
         self._parts = parts
         return True
-
-    async def _beat(self) -> None:
-        """Lets the page tell silence from a dead socket, and ends the socket of a user who has left."""
-        while True:
-            await self.send_json({"trouble": await database_sync_to_async(_trouble)()})
-            await asyncio.sleep(HEARTBEAT_SECONDS)
-            if not await self._authorize():
-                await self.close(SIGNED_OUT)
-                return
-            # Membership of a group expires after a day.
-            await self.channel_layer.group_add(bus.PAGES_GROUP, self.channel_name)
-
-
-def _trouble() -> str:
-    if not scheduler_check().ok:
-        return "The scheduler has stalled, so waiting jobs will not start. Running jobs go on."
-    return " ".join(
-        f"The cluster {cluster} cannot be watched: {cluster.outage or 'it has gone silent'}."
-        for cluster in Cluster.objects.filter(active=True)
-        if not cluster_check(cluster).ok
-    )

@@ -1,18 +1,29 @@
 import hashlib
 import json
+import secrets
+import shlex
+from typing import Any
 
+from django.contrib import messages
+from django.core.files.uploadedfile import UploadedFile
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 from django.views.decorators.http import require_POST
 
 from accounts.models import User
+from control.previews import preview_jobs
 from control.submit import submit
-from dashboard.forms import DocumentForm, FieldsForm, YamlForm
-from dashboard.pages import page
-from muster.specs.errors import Refusal
-from muster.specs.queue_paths import DEFAULT_QUEUE
+from dashboard.job_forms import JobForm, YamlForm, typed_document
+from dashboard.pages import from_url, page, site_url
+from jobs.access import Viewer
+from muster.specs.document import Document
+from muster.specs.errors import Malformed, Refusal
+from muster.specs.fields import PositiveCount
+from muster.specs.parsing import as_yaml
+from muster.specs.wording import name_jobs
 from queues.tree import QueueTree, default_among
 
+MOST_VERDICTS = 20
 # It needs only a shell, and so little room that it starts beside anything.
 EXAMPLE = """\
 name: hello
@@ -27,45 +38,119 @@ roles:
     resources: {{cpu: 100m, memory: 32Mi}}
 """
 
+Form = JobForm | YamlForm
+
+
+class _Start(Document):
+    clone: PositiveCount | None = None
+
 
 @page
 def submit_page(request: HttpRequest, user: User) -> HttpResponse:
     if request.method != "POST":
-        return _show(request, user)
-    return _submit(request, user, (YamlForm if "yaml" in request.POST else FieldsForm)(request.POST))
+        return _show(request, user, _first_form(request, user))
+    form: Form = YamlForm(request.POST) if "yaml" in request.POST else JobForm(request.POST)
+    action = request.POST.get("action", "submit")
+    if action == "preview":
+        return render(request, "jobs/verdict.html", _verdict(request, user, form))
+    try:
+        return (
+            _submit(request, user, form)
+            if action == "submit"
+            else _show(request, user, _changed(request, form, action))
+        )
+    except Refusal as refusal:
+        form.show(refusal)
+        return _show(request, user, form, status=refusal.status)
 
 
 @require_POST
 @page
 def run_example(request: HttpRequest, user: User) -> HttpResponse:
-    example = _example(QueueTree.load().open_to(user))
-    return _submit(request, user, YamlForm({"yaml": example, "nonce": request.POST.get("nonce")}))
+    queue = _first_queue(user)
+    form = YamlForm({"yaml": EXAMPLE.format(queue=f"queue: {queue}\n" if queue else "")})
+    return _submit(request, user, form)
 
 
-def _example(queues: list[str]) -> str:
-    needs_naming = queues and not default_among(queues)
-    return EXAMPLE.format(queue=f"queue: {queues[0]}\n" if needs_naming else "")
-
-
-def _submit(request: HttpRequest, user: User, form: DocumentForm) -> HttpResponse:
-    if not form.is_valid():
-        return _show(request, user, form, status=400)
-    try:
-        # Someone who goes back, edits the form and sends it again means a new job.
-        key = hashlib.sha256(json.dumps(form.cleaned_data).encode()).hexdigest()
-        jobs = submit(form.document(), user, idempotency_key=key)
-    except Refusal as refusal:
-        form.show(refusal)
-        return _show(request, user, form, status=refusal.status)
-    return redirect("job", jobs[0].pk) if len(jobs) == 1 else redirect("jobs")
-
-
-def _show(
-    request: HttpRequest, user: User, sent: DocumentForm | None = None, status: int = 200
-) -> HttpResponse:
+def _first_queue(user: User) -> str:
     queues = QueueTree.load().open_to(user)
-    fields = sent if isinstance(sent, FieldsForm) else FieldsForm(initial={"queue": DEFAULT_QUEUE})
-    fields.offer_queues(queues)
-    text = sent if isinstance(sent, YamlForm) else YamlForm(initial={"yaml": _example(queues)})
-    context = {"form": fields, "yaml_form": text, "on_yaml": text is sent}
+    return default_among(queues) or next(iter(queues), "")
+
+
+def _first_form(request: HttpRequest, user: User) -> Form:
+    if not (job_id := from_url(request, _Start).clone):
+        return JobForm({"queue": _first_queue(user), "role0-name": "worker"})
+    job = Viewer(user).managed_job(job_id, to="clone")
+    typed = YamlForm({"yaml": as_yaml(typed_document(job.spec))})
+    try:
+        return JobForm.showing(typed.document())
+    except Refusal:
+        return typed
+
+
+def _changed(request: HttpRequest, form: Form, action: str) -> Form:
+    if isinstance(file := request.FILES.get("file"), UploadedFile) and action == "open":
+        return YamlForm({"yaml": _text_of(file)})
+    if isinstance(form, YamlForm):
+        return JobForm.showing(form.document() if form.text("yaml") else {}) if action == "form" else form
+    if action == "yaml":
+        return YamlForm({"yaml": as_yaml(form.document())})
+    return form.with_role_added() if action == "add" else form.without_role(action.removeprefix("remove "))
+
+
+def _text_of(file: "UploadedFile[Any]") -> str:
+    content = file.read()
+    try:
+        return str(content.decode(json.detect_encoding(content)))
+    except UnicodeError:
+        raise Malformed.at("", f"{file.name} is not text. Save the file as UTF-8.") from None
+
+
+def _submit(request: HttpRequest, user: User, form: Form) -> HttpResponse:
+    document = form.document()
+    # A double click submits one job. Someone who goes back and edits the form means a new one.
+    once = [request.POST.get("nonce") or secrets.token_hex(), repr(document)]
+    jobs = submit(document, user, idempotency_key=hashlib.sha256(json.dumps(once).encode()).hexdigest())
+    if len(jobs) == 1:
+        return redirect("job", jobs[0].pk)
+    messages.success(request, f"Submitted {name_jobs([job.pk for job in jobs])}.")
+    return redirect("jobs")
+
+
+def _show(request: HttpRequest, user: User, form: Form, status: int = 200) -> HttpResponse:
+    if isinstance(form, JobForm):
+        form.offer("queue", QueueTree.load().open_to(user))
+    context = {"form": form, "on_yaml": isinstance(form, YamlForm)}
     return render(request, "jobs/submit.html", context, status=status)
+
+
+def _verdict(request: HttpRequest, user: User, form: Form) -> dict[str, Any]:
+    context: dict[str, Any] = {}
+    try:
+        document = form.document()
+        context |= _calls(request, form.text("yaml") if isinstance(form, YamlForm) else as_yaml(document))
+        if isinstance(form, JobForm):
+            # The verdict does not depend on these, and is of use before they are typed.
+            document = {"name": "It", "command": "true"} | document
+        previews = preview_jobs(document, user)
+    except Refusal as refusal:
+        return context | {"problems": refusal.problems}
+    names = [one["name"] for one in document] if isinstance(document, list) else [""]
+    notes = dict.fromkeys(note for preview in previews for note in preview.notes)
+    # In a long list, those that would stop the submit matter most.
+    verdicts = sorted(zip(names, previews, strict=True), key=lambda pair: pair[1].verdict != "never_fits")
+    more = max(len(verdicts) - MOST_VERDICTS, 0)
+    return context | {"verdicts": verdicts[:MOST_VERDICTS], "more": more, "notes": notes}
+
+
+def _calls(request: HttpRequest, text: str) -> dict[str, str]:
+    end = "EOF"
+    while end in text:
+        end += "_"
+    body = f"<<'{end}'\n{text.removesuffix(chr(10))}\n{end}"
+    site = site_url(request)
+    headers = '-H "Authorization: Bearer $MUSTER_TOKEN"'
+    return {
+        "cli": f"muster apply -f - {body}",
+        "api": f"curl {shlex.quote(f'{site}/api/v1/jobs/')} \\\n  {headers} \\\n  --data-binary @- {body}",
+    }

@@ -1,19 +1,31 @@
-from django.contrib.auth.views import LogoutView
 from django.urls import path
-from django.views.generic import RedirectView
 
-from dashboard import job_list, job_page, sign_in, submit
+from dashboard import account, gpu_map, job_list, job_page, overview, people, queues, reports, sign_in, submit
 
 urlpatterns = [
-    path("", RedirectView.as_view(pattern_name="jobs")),
+    path("", overview.overview, name="overview"),
     path("jobs/", job_list.job_list, name="jobs"),
+    path("jobs/cancel/", job_list.cancel_many, name="cancel-many"),
     path("jobs/<int:job_id>/", job_page.job_page, name="job"),
     path("jobs/<int:job_id>/cancel/", job_page.cancel, name="cancel"),
     path("jobs/<int:job_id>/hold/", job_page.hold, name="hold"),
     path("jobs/<int:job_id>/release/", job_page.release, name="release"),
+    path("jobs/<int:job_id>/extend/", job_page.extend, name="extend"),
+    path("jobs/<int:job_id>/edit/", job_page.edit, name="edit"),
+    path("jobs/<int:job_id>/log/", job_page.download_log, name="log"),
     path("submit/", submit.submit_page, name="submit"),
     path("submit/example/", submit.run_example, name="example"),
+    path("gpus/", gpu_map.gpu_map, name="gpus"),
+    path("gpus/drain/", gpu_map.drain_or_resume, name="drain"),
+    path("queues/", queues.queues_page, name="queues"),
+    path("queues/log/", queues.change_log, name="queue-log"),
+    path("queues/export/", queues.export, name="queue-export"),
+    path("usage/", reports.usage_page, name="usage"),
+    path("health/", reports.health_page, name="health"),
+    path("people/", people.people_page, name="people"),
+    path("people/<str:username>/", people.person_page, name="person"),
+    path("account/", account.account_page, name="account"),
     path("sign-in/", sign_in.SignIn.as_view(), name="sign-in"),
     path("sign-in/<int:user_id>/<str:token>/", sign_in.follow_link, name="sign-in-link"),
-    path("sign-out/", LogoutView.as_view(), name="sign-out"),
+    path("sign-out/", sign_in.SignOut.as_view(), name="sign-out"),
 ]

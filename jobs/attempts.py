@@ -75,6 +75,7 @@ def finish(attempt: Attempt) -> None:
     attempt.finished_at = now
     attempt.save(update_fields=["finished_at"])
     ledger.settle(live_allocations().filter(job=job), now)
+    job.idle_since = job.stoppable_at = None
     if attempt.next_move == Move.REQUEUE:
         job.interrupted = attempt.outcome in (Outcome.NODE_LOST, Outcome.PREEMPTED)
         job.retries_used += attempt.outcome == Outcome.FAILED

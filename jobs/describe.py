@@ -7,9 +7,11 @@ from django.utils import timezone
 
 from jobs.access import Viewer
 from jobs.models import Attempt, Event, Job, Task
+from jobs.readings import latest_readings
 from jobs.states import WAITING, State
 from muster.specs import replies
 from muster.specs.quantities import as_numbers
+from muster.specs.wording import describe_idle
 
 
 def summarize_job(job: Job, viewer: Viewer) -> replies.JobSummary:
@@ -21,10 +23,12 @@ def describe_job(job: Job, viewer: Viewer, explained: replies.Waiting | None = N
     # An attempt placed since the job was read would contradict its state.
     attempts = list(job.attempts.filter(number__lte=job.attempt_count)) if job.attempt_count else []
     tasks = attempts[-1].tasks.select_related("node") if attempts else ()
+    live = attempts and not attempts[-1].finished_at
+    readings = latest_readings(attempts[-1], simulated=job.cluster.simulated) if live else {}
     return replies.Job(
         **_summary(job, viewer, explained or waiting_of(job)),
         spec=job.document if trusted else None,
-        tasks=[_task(task) for task in tasks],
+        tasks=[_task(task, readings.get(task.pk)) for task in tasks],
         attempts=[_attempt(attempt, trusted) for attempt in attempts],
     )
 
@@ -44,6 +48,8 @@ def describe_event(event: Event, *, trusted: bool) -> replies.Event:
 
 def _summary(job: Job, viewer: Viewer, waiting: replies.Waiting | None) -> dict[str, Any]:
     reason = job.private_reason if job.private_reason and viewer.manages(job) else job.reason
+    if idle := _idle(job):
+        reason = describe_idle(idle, timezone.now())
     return {
         "id": job.pk,
         "name": job.name,
@@ -56,6 +62,7 @@ def _summary(job: Job, viewer: Viewer, waiting: replies.Waiting | None) -> dict[
         "priority": job.job_class.priority,
         "time_limit": job.time_limit,
         "held_by": job.held_by.username if job.held_by else None,
+        "idle": idle,
         "task_count": job.job_class.task_count,
         "resources": as_numbers(job.job_class.ask),
         "waiting": waiting,
@@ -64,6 +71,12 @@ def _summary(job: Job, viewer: Viewer, waiting: replies.Waiting | None) -> dict[
         "started_at": job.started_at,
         "finished_at": job.finished_at,
     }
+
+
+def _idle(job: Job) -> replies.Idle | None:
+    if job.state == State.RUNNING and job.idle_since and job.stoppable_at:
+        return replies.Idle(since=job.idle_since, stoppable_at=job.stoppable_at)
+    return None
 
 
 def waiting_of(job: Job) -> replies.Waiting | None:
@@ -99,7 +112,7 @@ def set_aside(job: Job) -> Iterator[replies.Blocker]:
         yield replies.Blocker(kind="backoff", message=message)
 
 
-def _task(task: Task) -> replies.Task:
+def _task(task: Task, reading: replies.TaskReading | None) -> replies.Task:
     return replies.Task(
         name=task.name,
         role=task.role,
@@ -109,12 +122,14 @@ def _task(task: Task) -> replies.Task:
         devices=task.devices,
         exit_code=task.exit_code,
         restarts=task.run,
+        reading=reading,
     )
 
 
 def _attempt(attempt: Attempt, trusted: bool) -> replies.Attempt:
     return replies.Attempt(
         number=attempt.number,
+        placed_at=attempt.placed_at,
         started_at=attempt.started_at,
         finished_at=attempt.finished_at,
         outcome=attempt.outcome if attempt.finished_at else None,

@@ -1,7 +1,8 @@
 """The usage ledger. An allocation is released only by being entered here."""
 
 from collections import defaultdict
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, datetime, timedelta
+from typing import Any
 
 from django.db.models import Case, F, QuerySet, Sum, Value, When
 
@@ -11,32 +12,45 @@ from muster.specs.usage import by_day, end_of, fading
 # Anything older has faded to less than one part in 16,000.
 DAYS_THAT_COUNT = 14
 _KEY = ("day", "queue_id", "owner_id", "resource", "model")
+Key = tuple[Any, ...]
 
 
 def settle(allocations: QuerySet[Allocation], now: datetime) -> bool:
     """Release live allocations. False if there were none."""
     groups = allocations.values_list("job__queue", "job__owner", "resource", "device__model", "taken_at")
-    sums: defaultdict[tuple[date, int, int, str, str], list[float]] = defaultdict(lambda: [0.0, 0.0])
+    sums = Sums()
     for queue, owner, resource, model, taken_at, amount in groups.annotate(Sum("amount")):
         for day, seconds, faded in by_day(taken_at, now):
-            entry = sums[day, queue, owner, resource, model or ""]
-            entry[0] += amount * seconds
-            entry[1] += amount * faded
-    if sums:
-        days, queues, owners, *_ = map(set, zip(*sums, strict=True))
-        stored = Usage.objects.select_for_update().filter(day__in=days, queue__in=queues, owner__in=owners)
-        before = {
-            tuple(key): (total, faded) for *key, total, faded in stored.values_list(*_KEY, "total", "faded")
-        }
-        entries = []
-        for key, (total, faded) in sums.items():
-            earlier_total, earlier_faded = before.get(key, (0, 0))
-            names = dict(zip(_KEY, key, strict=True))
-            entries.append(Usage(**names, total=earlier_total + total, faded=earlier_faded + faded))
-        Usage.objects.bulk_create(
-            entries, update_conflicts=True, unique_fields=_KEY, update_fields=["total", "faded"]
-        )
+            sums.add((day, queue, owner, resource, model or ""), amount * seconds, amount * faded)
+    sums.enter("total", "faded")
     return allocations.update(released_at=now) > 0
+
+
+class Sums:
+    """Pairs of figures that are to be added to the ledger."""
+
+    def __init__(self) -> None:
+        self._sums: dict[Key, tuple[float, float]] = {}
+
+    def add(self, key: Key, first: float, second: float) -> None:
+        before = self._sums.get(key, (0, 0))
+        self._sums[key] = before[0] + first, before[1] + second
+
+    def enter(self, *fields: str) -> None:
+        if not self._sums:
+            return
+        days, queues, owners, *_ = map(set, zip(*self._sums, strict=True))
+        stored = Usage.objects.select_for_update().filter(day__in=days, queue__in=queues, owner__in=owners)
+        for *key, first, second in stored.values_list(*_KEY, *fields):
+            if tuple(key) in self._sums:
+                self.add(tuple(key), first, second)
+        rows = (zip((*_KEY, *fields), (*key, *pair), strict=True) for key, pair in self._sums.items())
+        Usage.objects.bulk_create(
+            [Usage(**dict(row)) for row in rows],
+            update_conflicts=True,
+            unique_fields=_KEY,
+            update_fields=fields,
+        )
 
 
 def recent_usage(now: datetime) -> dict[tuple[str, str], dict[str, float]]:

@@ -10,7 +10,7 @@ from django.utils import timezone
 import bus
 from jobs import reservations
 from jobs.models import Allocation, Attempt, Job, Log, Task
-from jobs.states import Move
+from jobs.states import BACKFILL, Move
 from jobs.transitions import Reason, transition_all
 from muster.specs.launch import Member
 from muster.specs.quantities import is_device
@@ -96,4 +96,6 @@ def _holdings(seat: Seat) -> Iterator[tuple[int | None, str, int]]:
 def _reason(gang: PlacedGang) -> Reason:
     where = name_nodes(sorted({seat.member.node for seat in gang.seats}))
     lent = f", in room that is held for {name_jobs(gang.hosts)}" if gang.hosts else ""
-    return Reason(f"Starting {count_tasks(len(gang.seats))} on {where}{lent}.")
+    return Reason(
+        f"Starting {count_tasks(len(gang.seats))} on {where}{lent}.", cause=BACKFILL if gang.hosts else ""
+    )

@@ -1,19 +1,21 @@
 """The filters of the job list, the same for the API and the page."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from django.db.models import Q, QuerySet
 from pydantic import AfterValidator, Field
 
 from jobs.access import all_jobs
 from jobs.models import Job
-from jobs.states import State
+from jobs.states import WAITING, State
 from muster.specs.document import Document
 from muster.specs.errors import quoted, suggest
 from muster.specs.fields import Text, at_most_characters
 from muster.specs.queue_paths import full_path
+from queues.models import Queue
 
 _Term = Annotated[Text, at_most_characters(5000)]
+_FLAGS = {"idle": Q(idle_since__isnull=False), "held": Q(state__in=WAITING, held_by__isnull=False)}
 
 
 def _known_states(typed: str) -> str:
@@ -29,6 +31,9 @@ class JobFilters(Document):
     queue: _Term = Field("", description="The queue, and those below it.")
     owner: _Term = ""
     search: _Term = Field("", description="Part of the name, or the id.")
+    flag: Literal["idle", "held"] | None = Field(
+        None, description="Only jobs that are flagged idle, or held."
+    )
 
     def matching(self) -> QuerySet[Job]:
         jobs = all_jobs().defer("document").order_by("-pk")
@@ -36,10 +41,13 @@ class JobFilters(Document):
             jobs = jobs.filter(state__in=self.state.split(","))
         if self.queue:
             path = full_path(self.queue)
-            jobs = jobs.filter(Q(queue__path=path) | Q(queue__path__startswith=f"{path}."))
+            jobs = jobs.filter(queue__in=Queue.objects.filter(Q(path=path) | Q(path__startswith=f"{path}.")))
         if self.owner:
             jobs = jobs.filter(owner__username=self.owner)
+        if self.flag:
+            jobs = jobs.filter(_FLAGS[self.flag])
         if term := self.search.strip():
             by_id = Q(pk=int(term)) if term.isdecimal() and len(term) < 19 else Q()
-            jobs = jobs.filter(Q(name__icontains=term) | by_id)
+            # On its own, the search reads only the index of names, and not every job's document.
+            jobs = jobs.filter(Q(pk__in=Job.objects.filter(name__icontains=term).values("pk")) | by_id)
         return jobs

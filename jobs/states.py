@@ -35,6 +35,7 @@ class Outcome(TextChoices):
     TIME_LIMIT = "time_limit"
     START_TIMEOUT = "start_timeout"
     NODE_LOST = "node_lost"
+    IDLE = "idle"
 
 
 class ReleaseCause(TextChoices):
@@ -54,6 +55,9 @@ class TaskState(TextChoices):
     STOPPED = "stopped"
     LOST = "lost"
 
+
+BACKFILL = "backfill"
+"""The cause of a placing in held room."""
 
 NEW = ""
 WAITING = (State.QUEUED, State.RESERVING)

@@ -25,7 +25,7 @@ class Reason:
     public: str
     private: str = ""
     cause: str = ""
-    """For programs: why placeholders were released."""
+    """For programs: why placeholders were released, or that a job was backfilled."""
 
 
 class IllegalMove(Exception):

@@ -1,15 +1,12 @@
 """Replacing the tree. Every edit goes through here, so each is checked and logged the same way."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from accounts.models import User
 from muster.specs import replies
 from muster.specs.queues import QueuesDocument
 from queues.models import Queue, QueueChange, Revision
-from queues.tree import QueueTree
-
-Declared = dict[str, dict[str, Any]]
+from queues.tree import Declared, QueueTree
 
 
 def declared_in(document: QueuesDocument) -> Declared:
@@ -20,7 +17,7 @@ def declared_in(document: QueuesDocument) -> Declared:
 
 
 def changes_between(tree: QueueTree, wanted: Declared) -> list[QueueChange]:
-    present = {path: queue.declared for path, queue in tree.queues.items()}
+    present = tree.declared
     return [
         QueueChange(path=path, before=present.get(path), after=wanted.get(path))
         for path in wanted | present

@@ -12,7 +12,15 @@ from queues.tree import QueueTree
 
 # These matter only inside the queue.
 _ITS_OWN_BUSINESS = {"submitters", "order", "preempt_lower_priority", "default_time_limit"}
-_MAY_BE_LOWERED = {"guaranteed", "max", "user_max", "max_jobs", "max_time_limit", "min_runtime"}
+_MAY_BE_LOWERED = {
+    "guaranteed",
+    "max",
+    "user_max",
+    "max_jobs",
+    "max_time_limit",
+    "min_runtime",
+    "idle_timeout",
+}
 
 
 def check_allowed(tree: QueueTree, wanted: QueueTree, changes: Sequence[QueueChange], actor: User) -> None:
@@ -54,7 +62,7 @@ def _widened(before: QueueSettings, after: QueueSettings) -> str | None:
     for key, was, now in (("max", before.max, after.max), ("user_max", before.user_max, after.user_max)):
         if any(resource not in now or now[resource] > limit for resource, limit in was.items()):
             return key
-    for key in ("max_jobs", "max_time_limit"):
+    for key in ("max_jobs", "max_time_limit", "idle_timeout"):
         limit, wanted = getattr(before, key), getattr(after, key)
         if limit is not None and (wanted is None or wanted > limit):
             return key

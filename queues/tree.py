@@ -6,10 +6,13 @@ from typing import Any, Self
 
 from accounts.models import User
 from muster.specs.errors import NotFound, quoted, suggest
-from muster.specs.queue_paths import DEFAULT_QUEUE, ROOT, full_path, lineage
+from muster.specs.queue_paths import DEFAULT_QUEUE, ROOT, full_path, lineage, parent_of
 from muster.specs.queue_rules import inherited
 from muster.specs.queues import QueueSettings
 from queues.models import Queue, Revision
+
+Declared = dict[str, dict[str, Any]]
+"""For each path, the settings that differ from their defaults."""
 
 
 class QueueTree:
@@ -41,6 +44,12 @@ class QueueTree:
     def is_admin(self, user: User, path: str) -> bool:
         return administers(user, path, self.queues)
 
+    def has_admin(self, user: User) -> bool:
+        """Whether the user is an admin of any queue."""
+        return user.is_superuser or any(
+            user.principals.intersection(one.admins) for one in self.settings.values()
+        )
+
     def may_submit(self, user: User, path: str) -> bool:
         nearest = inherited(self.settings, path, "submitters")
         return nearest is None or not user.principals.isdisjoint(nearest) or self.is_admin(user, path)
@@ -48,13 +57,21 @@ class QueueTree:
     def open_to(self, user: User) -> list[str]:
         return [path for path in self.queues if self.is_leaf(path) and self.may_submit(user, path)]
 
-    def as_data(self, replacing: dict[str, dict[str, Any]] | None = None) -> dict[str, Any]:
+    @property
+    def declared(self) -> Declared:
+        return {path: queue.declared for path, queue in self.queues.items()}
+
+    def as_data(self, replacing: Declared | None = None) -> dict[str, Any]:
         """The queues document, optionally with other settings for some paths."""
-        entries: dict[str, dict[str, Any]] = {ROOT: {"queues": []}}
-        for path, queue in self.queues.items():
-            entries[path] = {"name": queue.name} | (replacing or {}).get(path, queue.declared)
-            entries[queue.parent_path].setdefault("queues", []).append(entries[path])
-        return entries[ROOT]
+        return as_document(self.declared | (replacing or {}))
+
+
+def as_document(declared: Declared) -> dict[str, Any]:
+    entries: dict[str, Any] = {ROOT: {"queues": []}}
+    entries |= {path: {"name": path.rpartition(".")[2]} | settings for path, settings in declared.items()}
+    for path in declared:
+        entries[parent_of(path)].setdefault("queues", []).append(entries[path])
+    return dict(entries[ROOT])
 
 
 def administers(user: User, path: str, queues: Mapping[str, Queue]) -> bool:

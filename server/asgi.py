@@ -6,7 +6,8 @@ from django.core.handlers.asgi import ASGIHandler
 
 from dashboard.sockets import PageSocket
 from server.body_limit import limit_body
+from server.refetch_lane import RefetchLane
 
 application = ProtocolTypeRouter(
-    {"http": limit_body(ASGIHandler()), "websocket": CookieMiddleware(PageSocket.as_asgi())}
+    {"http": RefetchLane(limit_body(ASGIHandler())), "websocket": CookieMiddleware(PageSocket.as_asgi())}
 )

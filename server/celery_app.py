@@ -5,7 +5,7 @@ import gc
 from celery import Celery
 
 import bus
-from control.tasks import SWEEP_SECONDS
+from control.tasks import AUDIT_SECONDS, SWEEP_SECONDS
 
 # A pass over a large pool makes many objects and no cycles. By default, collecting takes a third of its time.
 gc.set_threshold(50_000)
@@ -20,6 +20,9 @@ app.conf.update(
     worker_enable_remote_control=False,
     # With a limit, the in-memory worker stalls for seconds whenever it has been reached.
     worker_prefetch_multiplier=0,
-    beat_schedule={"sweep": {"task": bus.Work.SWEEP.value, "schedule": SWEEP_SECONDS}},
+    beat_schedule={
+        "sweep": {"task": bus.Work.SWEEP.value, "schedule": SWEEP_SECONDS},
+        "audit": {"task": bus.Work.AUDIT.value, "schedule": AUDIT_SECONDS},
+    },
 )
 app.set_default()

@@ -3,7 +3,10 @@
 import os
 import re
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated
 
 import typer
@@ -12,13 +15,16 @@ from muster.specs.errors import Conflict, Malformed, quoted
 
 DEFAULT_PORT = 8470
 
+Host = Annotated[str, typer.Option(help="The address to listen on.")]
+Port = Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")]
+
 
 def up(
     data: Annotated[
         Path | None, typer.Option(envvar="MUSTER_DATA", metavar="DIR", help="Where everything is stored.")
     ] = None,
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = DEFAULT_PORT,
+    host: Host = "127.0.0.1",
+    port: Port = DEFAULT_PORT,
     clusters: Annotated[
         Path | None,
         typer.Option(
@@ -27,6 +33,23 @@ def up(
     ] = None,
 ) -> None:
     """Run the whole server in this process. Jobs outlive it."""
+    with _started(data, host, port) as listener:
+        from server.serve import serve
+
+        serve(listener, _url_of(listener), clusters and clusters.expanduser())
+
+
+def demo(host: Host = "127.0.0.1", port: Port = 0) -> None:
+    """Run a throwaway server with a simulated cluster, several teams and steady traffic."""
+    os.environ.pop("MUSTER_QUEUES", None)
+    with TemporaryDirectory(prefix="muster-demo-") as folder, _started(Path(folder), host, port) as listener:
+        from server.serve import serve_demo
+
+        serve_demo(listener, _url_of(listener))
+
+
+@contextmanager
+def _started(data: Path | None, host: str, port: int) -> Iterator[socket.socket]:
     import django
 
     from server import data_folder
@@ -37,9 +60,7 @@ def up(
     os.environ["DJANGO_SETTINGS_MODULE"] = "server.settings"
     with data_folder.claim(data_folder.chosen_folder()), _listen(host, port) as listener:
         django.setup()
-        from server.serve import serve
-
-        serve(listener, _url_of(listener), clusters and clusters.expanduser())
+        yield listener
 
 
 def _check_public_url() -> None:

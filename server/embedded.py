@@ -1,4 +1,4 @@
-"""The Celery worker, beat and the observers, as threads of the web server's process.
+"""The Celery worker, beat, the observers and the samplers, as threads of the web server's process.
 
 Celery does not promise that a worker can run in a thread, so all that relies on it is here.
 """
@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 
 import celery.beat
 import celery.worker.state
@@ -15,6 +16,7 @@ import bus
 from clusters.models import Cluster
 from control.backends import close_submitters
 from control.observer import Observer
+from control.sampler import Sampler
 from server.celery_app import app
 
 WORKER_THREADS = 4
@@ -35,8 +37,9 @@ def background_work() -> Iterator[None]:
         app, thread=True, max_interval=1, scheduler_cls="celery.beat:Scheduler"
     )
     threads = [threading.Thread(target=worker.start, name="worker", daemon=True)] + [
-        threading.Thread(target=Observer(cluster).run, args=[stopping], name=cluster.name, daemon=True)
+        threading.Thread(target=loop.run, args=[stopping], name=cluster.name, daemon=True)
         for cluster in Cluster.objects.filter(active=True)
+        for loop in (Observer(cluster), Sampler(copy(cluster)))
     ]
     for thread in threads:
         thread.start()

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import time
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from types import FrameType
 
@@ -18,7 +19,7 @@ from accounts.links import sign_in_path
 from accounts.models import User
 from accounts.tokens import create_token, owner_of
 from clusters.models import Cluster, ClusterState
-from control import configure, scheduling
+from control import configure, health, queue_file, scheduling
 from jobs.models import Job
 from jobs.states import PLACED
 from muster.client.discovery import announced
@@ -27,6 +28,8 @@ from muster.specs.errors import Conflict, Malformed
 from muster.specs.parsing import parse_document
 from server import data_folder
 from server.asgi import application
+from server.demo import setting
+from server.demo.traffic import traffic
 from server.embedded import background_work
 
 FIRST_REPORT_SECONDS = 10
@@ -37,7 +40,27 @@ logger = logging.getLogger(__name__)
 def serve(listener: socket.socket, url: str, clusters_file: Path | None) -> None:
     _migrate()
     _load_clusters(clusters_file)
+    if settings.MUSTER_QUEUES:
+        queue_file.load_at_start()
     admin = configure.ensure_admin_and_queue()
+    _run(listener, url, admin, nullcontext(), "Ctrl-C stops the server. Jobs keep running.")
+    left = Job.objects.filter(state__in=PLACED).count()
+    print(f"Muster has stopped. Jobs left running, which the next start takes over: {left}.")
+
+
+def serve_demo(listener: socket.socket, url: str) -> None:
+    _migrate()
+    configure.configure_clusters(setting.CLUSTERS)
+    admin = configure.ensure_admin_and_queue()
+    # A line for each step of each job would scroll the link away.
+    logging.getLogger("jobs").setLevel(logging.WARNING)
+    about = "All of it is simulated. Ctrl-C stops the demo, and removes its data."
+    _run(listener, url, admin, traffic(setting.set_up(admin)), about)
+
+
+def _run(
+    listener: socket.socket, url: str, admin: User, beside: AbstractContextManager[None], last_words: str
+) -> None:
     token_file = _ensure_token(admin)
     configure.take_over()
     web = uvicorn.Server(
@@ -55,13 +78,13 @@ def serve(listener: socket.socket, url: str, clusters_file: Path | None) -> None
     with background_work(), announced(url, token_file):
         _await_first_reports()
         scheduling.run_passes()
+        health.audit()
         site = settings.MUSTER_PUBLIC_URL or url
         print(f"Muster is up at {site}, with its data in {settings.MUSTER_DATA}")
         print(f"Sign in as {admin.username} with this one-time link:\n\n  {site}{sign_in_path(admin)}\n")
-        print("Ctrl-C stops the server. Jobs keep running.", flush=True)
-        web.run([listener])
-    left = Job.objects.filter(state__in=PLACED).count()
-    print(f"Muster has stopped. Jobs left running, which the next start takes over: {left}.")
+        print(last_words, flush=True)
+        with beside:
+            web.run([listener])
 
 
 def _migrate() -> None:

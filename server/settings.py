@@ -12,6 +12,7 @@ from server import data_folder
 MUSTER_DATA = data_folder.chosen_folder()
 MUSTER_LIMITS = Limits.from_environment(os.environ)
 MUSTER_PUBLIC_URL = os.environ.get("MUSTER_PUBLIC_URL", "").rstrip("/")
+MUSTER_QUEUES = Path(file).expanduser().absolute() if (file := os.environ.get("MUSTER_QUEUES")) else None
 
 _PACKAGE = Path(__file__).parent
 # A wheel carries the templates and static files inside this package; a checkout has them beside it.
@@ -31,6 +32,8 @@ DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 INSTALLED_APPS = [
     "django.contrib.auth",
     "django.contrib.contenttypes",
+    "django.contrib.humanize",
+    "django.contrib.messages",
     "django.contrib.sessions",
     "django.contrib.staticfiles",
     "axes",
@@ -56,6 +59,7 @@ MIDDLEWARE = [
     "django.middleware.common.CommonMiddleware",
     "django.middleware.csrf.CsrfViewMiddleware",
     "django.contrib.auth.middleware.AuthenticationMiddleware",
+    "django.contrib.messages.middleware.MessageMiddleware",
     "axes.middleware.AxesMiddleware",
 ]
 
@@ -92,6 +96,7 @@ TEMPLATES = [
             "context_processors": [
                 "django.template.context_processors.request",
                 "django.contrib.auth.context_processors.auth",
+                "django.contrib.messages.context_processors.messages",
                 "dashboard.pages.simulated_clusters",
             ]
         },
@@ -102,7 +107,7 @@ AUTH_USER_MODEL = "accounts.User"
 AUTHENTICATION_BACKENDS = ["axes.backends.AxesStandaloneBackend", "django.contrib.auth.backends.ModelBackend"]
 AUTH_PASSWORD_VALIDATORS = [{"NAME": "django.contrib.auth.password_validation.MinimumLengthValidator"}]
 LOGIN_URL = LOGOUT_REDIRECT_URL = "sign-in"
-LOGIN_REDIRECT_URL = "jobs"
+LOGIN_REDIRECT_URL = "overview"
 PASSWORD_RESET_TIMEOUT = int(timedelta(days=1).total_seconds())
 
 # Locking the pair means that nobody can lock a user out from elsewhere, nor an office behind one address.
@@ -115,6 +120,7 @@ AXES_DISABLE_ACCESS_LOG = True
 AXES_LOCKOUT_CALLABLE = "dashboard.sign_in.locked_out"
 
 # Cookies are shared by every port of a host, so these do not use the names that other Django sites do.
+MESSAGE_STORAGE = "django.contrib.messages.storage.session.SessionStorage"
 SESSION_COOKIE_NAME = "muster_session"
 CSRF_COOKIE_NAME = "muster_csrf"
 SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = MUSTER_PUBLIC_URL.startswith("https:")

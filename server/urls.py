@@ -3,8 +3,13 @@ from django.urls import include, path
 from django.views.defaults import server_error
 
 from api.errors import error_body
+from api.usage import Metrics
 
-urlpatterns = [path("api/v1/", include("api.urls")), path("", include("dashboard.urls"))]
+urlpatterns = [
+    path("api/v1/", include("api.urls")),
+    path("metrics", Metrics.as_view()),
+    path("", include("dashboard.urls")),
+]
 
 
 def handler500(request: HttpRequest) -> HttpResponse:

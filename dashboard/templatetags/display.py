@@ -1,25 +1,76 @@
 import secrets
 from datetime import datetime
+from urllib.parse import urlencode
 
 from django import template
+from django.http import HttpRequest
+from django.urls import reverse
 from django.utils import timezone
 from django.utils.html import format_html
 
+from muster.specs import wording
 from muster.specs.durations import format_duration
 from muster.specs.quantities import GPU
-from muster.specs.replies import JobSummary, Waiting
-from muster.specs.wording import describe_amounts, describe_devices, describe_estimate, describe_reservation
+from muster.specs.queue_paths import ROOT
+from muster.specs.replies import JobSummary, Node, Reading, Waiting
 
 register = template.Library()
-register.filter("amounts", describe_amounts)
-register.filter("devices", describe_devices)
+register.filter("amounts", wording.describe_amounts)
+register.filter("changed_settings", wording.changed_settings)
+register.filter("devices", wording.describe_devices)
 register.filter("duration", format_duration)
-register.filter("reservation", describe_reservation)
+register.filter("efficiency", wording.describe_efficiency)
+register.filter("hours", wording.describe_hours)
+register.filter("job_names", wording.name_jobs)
+register.filter("reservation", wording.describe_reservation)
+
+_SECTIONS = {
+    "overview": "Overview",
+    "jobs": "Jobs",
+    "gpus": "GPUs",
+    "queues": "Queues",
+    "usage": "Usage",
+    "submit": "Submit",
+    "health": "Health",
+}
+
+
+@register.simple_tag
+def sections(request: HttpRequest) -> list[tuple[str, str, bool]]:
+    """Each one's URL and title, and whether this page is in it."""
+    titles = _SECTIONS | ({"people": "People"} if request.user.is_superuser else {})
+    here = request.path.split("/")[1] or "overview"
+    return [(reverse(name), title, name == here) for name, title in titles.items()]
+
+
+@register.simple_tag
+def without(request: HttpRequest, key: str) -> str:
+    """This page's address, less one filter."""
+    kept = {name: value for name, value in request.GET.items() if name not in (key, "page")}
+    return f"?{urlencode(kept)}"
+
+
+@register.filter
+def measure(reading: Reading | None, name: str) -> str:
+    return wording.describe_measure(name, getattr(reading, name, None))
+
+
+@register.filter
+def used_of(node: Node, resource: str) -> str:
+    used, capacity = (
+        wording.describe_figure(resource, one.get(resource, 0)) for one in (node.used, node.capacity)
+    )
+    return f"{used} / {capacity}"
+
+
+@register.filter
+def short_queue(path: str) -> str:
+    return path.removeprefix(f"{ROOT}.")
 
 
 @register.filter
 def estimate(waiting: Waiting) -> str:
-    return describe_estimate(waiting, timezone.now())
+    return wording.describe_estimate(waiting, timezone.now())
 
 
 @register.filter

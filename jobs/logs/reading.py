@@ -25,7 +25,7 @@ class LogQuery(Document):
 
 
 def read_log(job: Job, query: LogQuery) -> replies.Log:
-    task, offset = _resume(job, query) if query.cursor else (_choose(job, query), 0)
+    task, offset = _resume(job, query) if query.cursor else (choose_task(job, query.task, query.attempt), 0)
     if task is None:
         name = query.task or task_name(*next(job.spec.tasks()))
         return replies.Log(text="", cursor="", done=job.finished_at is not None, task=name, attempt=None)
@@ -56,12 +56,13 @@ def _resume(job: Job, query: LogQuery) -> tuple[Task, int]:
     return task, int(match[2])
 
 
-def _choose(job: Job, query: LogQuery) -> Task | None:
+def choose_task(job: Job, name: str | None, attempt: int | None) -> Task | None:
+    """By default the first task of the latest attempt. None if nothing has been started."""
     by_name = {task_name(role, index): (role, index) for role, index in job.spec.tasks()}
-    name = query.task or next(iter(by_name))
+    name = name or next(iter(by_name))
     if name not in by_name:
         raise NotFound.at("task", f"Job {job.pk} has no task {quoted(name)}. {suggest(name, by_name)}")
-    number = query.attempt or job.attempt_count
+    number = attempt or job.attempt_count
     if number > max(job.attempt_count, 1):
         raise NotFound.at("attempt", f"Job {job.pk} has no attempt {number}: it has had {job.attempt_count}.")
     role, index = by_name[name]

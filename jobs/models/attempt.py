@@ -33,6 +33,8 @@ class Attempt(models.Model):
     due_at = models.DateTimeField(null=True, help_text="When the back end next has to be told something.")
     claimed_until = models.DateTimeField(null=True, help_text="Set while a worker is telling it.")
     cleaned = models.BooleanField(default=False, help_text="The back end has forgotten it.")
+    idle_since = models.DateTimeField(null=True, help_text="Every reading since has shown its GPUs idle.")
+    idle_until = models.DateTimeField(null=True, help_text="When the last such reading goes stale.")
 
     class Meta:
         ordering = ["number"]
@@ -102,6 +104,7 @@ class Allocation(models.Model):
         indexes = [
             models.Index(fields=["job"], condition=Q(released_at=None), name="live_allocations"),
             models.Index(fields=["device", "amount"], condition=Q(released_at=None), name="device_holders"),
+            models.Index(fields=["node"], condition=Q(released_at=None), name="live_on_a_node"),
         ]
 
     def __str__(self) -> str:

@@ -68,9 +68,16 @@ class Job(models.Model):
     )
     held_by = models.ForeignKey(User, models.PROTECT, null=True, related_name="+")
     reserves_after = models.DateTimeField(null=True, help_text="After a gang timeout, others have a turn.")
+    idle_since = models.DateTimeField(null=True, help_text="Set while it is flagged as idle.")
+    stoppable_at = models.DateTimeField(null=True, help_text="When the flag's notice ends.")
 
     class Meta:
-        indexes = [models.Index(fields=["state", "job_class", "id"], name="jobs_by_state")]
+        indexes = [
+            models.Index(fields=["state", "job_class", "id"], name="jobs_by_state"),
+            models.Index(fields=["state", "id"], name="newest_in_a_state"),
+            models.Index(fields=["name"], name="job_names"),
+            models.Index(fields=["id"], condition=models.Q(idle_since__isnull=False), name="idle_jobs"),
+        ]
 
     def __str__(self) -> str:
         return f"job {self.pk} ({self.name})"

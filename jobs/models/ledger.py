@@ -14,6 +14,10 @@ class Usage(models.Model):
     model = models.TextField(default="")
     total = models.FloatField(default=0, help_text="The amount, times seconds.")
     faded = models.FloatField(default=0, help_text="What that still counts for at the end of the day.")
+    measured = models.FloatField(
+        default=0, help_text="The part of it that had readings, entered as they come."
+    )
+    busy = models.FloatField(default=0, help_text="The measured part, times the utilization.")
 
     class Meta:
         constraints = [

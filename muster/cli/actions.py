@@ -26,6 +26,11 @@ def release(job_ids: JobIds, as_json: AsJson = False) -> None:
     _for_each(job_ids, Client.release, as_json)
 
 
+def extend(job_ids: JobIds, as_json: AsJson = False) -> None:
+    """Keep running jobs whose GPUs are idle. Their idle time counts from now."""
+    _for_each(job_ids, Client.extend, as_json)
+
+
 def edit(
     job_ids: JobIds,
     priority: Annotated[int | None, typer.Option(help="For a waiting job.")] = None,

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from muster.cli import actions, apply, jobs, pool, run
+from muster.cli import actions, apply, jobs, pool, run, usage
 from muster.cli.output import tell
 from muster.client import ApiError, ClientError
 from muster.specs.errors import Problem, Refusal
@@ -21,11 +21,13 @@ _COMMANDS: list[Callable[..., None]] = [
     actions.cancel,
     actions.hold,
     actions.release,
+    actions.extend,
     actions.edit,
     pool.queues,
     pool.nodes,
     pool.drain,
     pool.resume,
+    usage.usage,
     pool.link,
 ]
 

@@ -8,7 +8,7 @@ from muster.cli.output import AsJson, connect, print_json, print_table, tell
 from muster.specs.errors import quoted, suggest
 from muster.specs.quantities import CPU, GPU, MEMORY, devices_first
 from muster.specs.replies import Amounts, Device, Node
-from muster.specs.wording import describe_amounts, describe_figure, name_jobs
+from muster.specs.wording import describe_amounts, describe_figure, describe_holder
 
 NodeName = Annotated[str, typer.Argument(metavar="NODE")]
 InCluster = Annotated[str | None, typer.Option(help="Needed only if several have a node of that name.")]
@@ -69,11 +69,7 @@ def _used_of(resource: str, used: Amounts, limits: Amounts) -> str:
 
 def _about_devices(devices: list[Device]) -> list[str]:
     models = (f"{d.model or d.kind}{' (declared)' if d.declared else ''}" for d in devices)
-    holders = (
-        f"{d.kind} {d.address[:12]}: {name_jobs(d.jobs) if d.jobs else f'{d.user}, outside Muster'}"
-        for d in devices
-        if d.state != "free"
-    )
+    holders = (f"{d.kind} {d.address[:12]}: {describe_holder(d)}" for d in devices if d.state != "free")
     return [*dict.fromkeys(models), *holders]
 
 
@@ -84,7 +80,7 @@ def drain(node: NodeName, cluster: InCluster = None, as_json: AsJson = False) ->
 
 
 def resume(node: NodeName, cluster: InCluster = None, as_json: AsJson = False) -> None:
-    """Open a drained node again."""
+    """Open a drained node again, and its devices that had a fatal error."""
     with connect() as client:
         _report_node(client.resume(node, cluster=cluster), as_json)
 

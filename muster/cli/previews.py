@@ -7,10 +7,8 @@ import typer
 
 from muster.cli.output import print_json, tell, wait_details
 from muster.client import Client
-from muster.specs.durations import format_duration
-from muster.specs.quantities import devices_first
 from muster.specs.replies import Preview, QueueDifference
-from muster.specs.wording import describe_figure, name_jobs
+from muster.specs.wording import changed_settings, name_jobs
 
 _NOTHING_STORED = "This was a dry run. Nothing was stored."
 
@@ -60,22 +58,5 @@ def preview_queues(client: Client, data: Any, as_json: bool) -> None:
 
 
 def _differences(change: QueueDifference) -> Iterator[str]:
-    before, after = change.before or {}, change.after or {}
-    for key in before | after if change.after is not None else ():
-        if before.get(key) != after.get(key):
-            was = f"{_setting(key, before.get(key))} -> " if change.before is not None else ""
-            yield f"{key}: {was}{_setting(key, after.get(key))}"
-
-
-def _setting(key: str, value: Any) -> str:
-    if value is not None and key.endswith(("time_limit", "runtime")):
-        return format_duration(value)
-    if isinstance(value, dict):
-        return (
-            "{"
-            + ", ".join(f"{name}: {describe_figure(name, value[name])}" for name in devices_first(value))
-            + "}"
-        )
-    if isinstance(value, list):
-        return f"[{', '.join(value)}]"
-    return "unset" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    for key, before, after in changed_settings(change) if change.after is not None else ():
+        yield f"{key}: {after}" if change.before is None else f"{key}: {before} -> {after}"

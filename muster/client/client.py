@@ -2,6 +2,7 @@ import json
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import date
 from math import inf
 from typing import Any, Self, TypeVar
 from urllib.parse import quote
@@ -112,6 +113,16 @@ class Client:
     def release(self, job_id: int) -> replies.Job:
         return replies.Job.model_validate(self._call("POST", f"jobs/{job_id}/release/"))
 
+    def extend(self, job_id: int) -> replies.Job:
+        """Keep a job whose GPUs are idle: its idle time counts from now."""
+        return replies.Job.model_validate(self._call("POST", f"jobs/{job_id}/extend/"))
+
+    def job_usage(
+        self, job_id: int, *, task: str | None = None, attempt: int | None = None
+    ) -> replies.History:
+        query = {"task": task, "attempt": attempt}
+        return replies.History.model_validate(self._call("GET", f"jobs/{job_id}/usage/", query=query))
+
     def edit_job(self, job_id: int, changes: Mapping[str, Any]) -> replies.Job:
         """For admins: `priority`, `queue` and `time_limit`."""
         return replies.Job.model_validate(self._call("PATCH", f"jobs/{job_id}/", changes))
@@ -197,6 +208,12 @@ class Client:
     def _act_on_node(self, node: str, action: str, cluster: str | None) -> replies.Node:
         route = f"nodes/{quote(node, safe='')}/{action}/"
         return replies.Node.model_validate(self._call("POST", route, query={"cluster": cluster}))
+
+    def usage(
+        self, *, by: str = "user", since: date | str | None = None, until: date | str | None = None
+    ) -> list[replies.UsageRow]:
+        """Device-hours by user, queue or model. Both days count, and by default there are 30."""
+        return list(self._list(replies.UsageRow, "usage/", by=by, since=since, until=until))
 
     def me(self) -> replies.User:
         return replies.User.model_validate(self._call("GET", "me/"))

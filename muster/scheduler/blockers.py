@@ -22,6 +22,7 @@ from muster.scheduler.variants import Variant
 from muster.scheduler.zones import Site
 from muster.specs.quantities import (
     GPU,
+    WHOLE,
     Resources,
     as_number,
     devices_first,
@@ -156,7 +157,7 @@ def _lack_of_room(request: Request, site: Site, totals: Counter[str | Pool]) -> 
     lacking = list(_short_of_capacity(request, site, totals)) or [_scattered(request, site)]
     # Someone on a GPU is no reason for a job that lacks only memory.
     kinds = [blocker.resource for blocker in lacking if blocker.resource] or list(request.ask)
-    blockers = [*_used_outside(request, site, kinds), *lacking]
+    blockers = [*_used_outside(request, site, kinds), *lacking, *_faulty(site, kinds)]
     if site.cluster.grows:
         message = f"The cluster {request.cluster} grows, so it may add a node that has the room."
         blockers.append(Blocker(kind="provisioning", message=message))
@@ -164,7 +165,7 @@ def _lack_of_room(request: Request, site: Site, totals: Counter[str | Pool]) -> 
 
 
 def _used_outside(request: Request, site: Site, kinds: Sequence[str]) -> Iterator[Blocker]:
-    shared = [node for node in site.cluster.used_outside if node.in_service]
+    shared = [node for node in site.cluster.with_closed_devices if node.in_service]
     for kind in kinds:
         taken = [
             (node, device)
@@ -183,6 +184,15 @@ def _used_outside(request: Request, site: Site, kinds: Sequence[str]) -> Iterato
                 f"{'is' if len(taken) == 1 else 'are'} in use outside Muster ({', '.join(named)}{more}).",
                 resource=kind,
             )
+
+
+def _faulty(site: Site, kinds: Sequence[str]) -> Iterator[Blocker]:
+    nodes = (node for node in site.cluster.with_closed_devices if node.in_service)
+    counts = Counter(one.kind for node in nodes for one in node.devices if one.fault and one.kind in kinds)
+    for kind, count in counts.items():
+        are = "is" if count == 1 else "are"
+        message = f"{format_amount(kind, count * WHOLE)} {are} out of use after a fatal error."
+        yield Blocker(kind="device_fault", message=message, resource=kind)
 
 
 def _short_of_capacity(request: Request, site: Site, totals: Counter[str | Pool]) -> Iterator[Blocker]:

@@ -73,6 +73,7 @@ class Board:
             key for key, one in self.running.items() if one.stop_at is not None and not one.is_stuck(self.now)
         }
         """Without those that have outlived their grace."""
+        self.idle = [one for one in snapshot.running if one.idle and one.stop_at is None]
         self.min_runtime = cache(lambda queue: float(inherited(snapshot.queues, queue, "min_runtime")))
         self.quota = QuotaBook(snapshot.queues, snapshot.running)
         self.guarantees = Guarantees(snapshot, snapshot.running)
@@ -167,7 +168,7 @@ class Board:
     def evict(self, victim: Running) -> None:
         """It keeps its room until it has stopped."""
         self.running[victim.job.id] = victim._replace(
-            job=victim.job._replace(interrupted=True), stop_at=self.now, requeues=True
+            job=victim.job._replace(interrupted=True), stop_at=self.now, requeues=not victim.idle
         )
         self.stopping.add(victim.job.id)
         self.guarantees.kept.add(victim.request, victim.usage, -1)

@@ -17,7 +17,7 @@ from muster.specs.quantities import is_device
 from muster.specs.queue_paths import branch, lineage
 from muster.specs.queue_rules import inherited
 
-Ground = Literal["backfill", "priority", "guarantee"]
+Ground = Literal["backfill", "priority", "guarantee", "idle"]
 Condition = Literal["any", "reclaim", "swap"]
 """To reclaim is to stop at least one borrower. To swap is to take no more than lower priorities had."""
 _ONLY_GROUND: Mapping[Condition, Ground] = {"reclaim": "guarantee", "swap": "priority"}
@@ -35,7 +35,7 @@ Claim = tuple[Hold, list[Eviction]]
 
 def may_displace_others(board: Board, request: Request) -> bool:
     by_priority = inherited(board.snapshot.queues, request.queue, "preempt_lower_priority")
-    return bool(by_priority or board.guarantees.covering(request.queue))
+    return bool(board.idle or by_priority or board.guarantees.covering(request.queue))
 
 
 def could_preempt(board: Board, request: Request, job: Job) -> bool:
@@ -147,6 +147,7 @@ class Preemptor:
             paths = (path for path in branch(ours.queue, queue) if path not in evened_out)
             return board.guarantees.within(paths, variant.usage)
 
+        yield from ((group, "idle") for group in self._victims.idle)
         for group in [*self._victims.exposed, *self._guests]:
             theirs = group.sample.request
             if theirs.preemption == "anytime" and group in self._guests:

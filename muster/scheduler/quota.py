@@ -71,6 +71,9 @@ class Tally:
             if path == up_to:
                 break
 
+    def of(self, path: str) -> dict[str, int]:
+        return {name: amount for name, amount in self._sums.get((path, None), {}).items() if name != JOBS}
+
     def amount(self, path: str, resource: str, owner: str | None = None) -> int:
         return amount_of(self._sums.get((path, owner), {}), resource)
 

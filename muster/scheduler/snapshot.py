@@ -21,6 +21,7 @@ class Device(NamedTuple):
     model: str = ""
     external_user: str = ""
     """Who is using it outside Muster."""
+    fault: str = ""
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,9 @@ class Node:
     @cached_property
     def idle(self) -> Room:
         """What is free when Muster runs nothing here."""
-        return self.whole._replace(devices=tuple(0 if one.external_user else WHOLE for one in self.devices))
+        return self.whole._replace(
+            devices=tuple(0 if one.external_user or one.fault else WHOLE for one in self.devices)
+        )
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,7 @@ class Cluster:
         return {node.name: node for node in self.nodes}
 
     @cached_property
-    def used_outside(self) -> list[Node]:
+    def with_closed_devices(self) -> list[Node]:
         return [node for node in self.nodes if 0 in node.idle.devices]
 
     @cached_property
@@ -167,6 +170,8 @@ class Running(NamedTuple):
     """It is stopping, and will then wait again."""
     hosts: frozenset[int] = frozenset()
     """The jobs whose held room it was backfilled into."""
+    idle: bool = False
+    """Its GPUs have done nothing for so long that any job may have its room."""
 
     def gone_by(self, now: float) -> float:
         if self.stop_at is not None:

@@ -19,11 +19,13 @@ CORES_PER_DEVICE = 16
 MOST_SEARCHED_IN_VAIN = 50_000
 SEARCH_TURNS = 16
 SECONDS_OF_A_TURN = 3
+# Any number of idle jobs go before one that works.
+_IDLE_WORTH = 1e-12
 
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """Jobs with one request, on the same GPU models. A rule that exposes one of them exposes all."""
+    """Jobs that are alike, so that a rule which exposes one of them exposes all."""
 
     sample: Running
     lost_work: dict[int, float]
@@ -40,15 +42,26 @@ class Victims:
         """Those that ran when the pass began, can be preempted, and are past their queue's `min_runtime`."""
         board, groups = self._board, dict[object, list[Running]]()
         for one in board.snapshot.running:
-            if one.stop_at is None and one.request.preemption != "never" and not board.safe_for(one):
+            if (
+                one.stop_at is None
+                and one.request.preemption != "never"
+                and not (one.idle or board.safe_for(one))
+            ):
                 groups.setdefault((id(one.request), *one.usage), []).append(one)
         return list(map(self._group, groups.values()))
+
+    @cached_property
+    def idle(self) -> list[Group]:
+        jobs = self._board.idle
+        return (
+            [Group(jobs[0], {one.job.id: _IDLE_WORTH * self._lost_work(one) for one in jobs})] if jobs else []
+        )
 
     def guests_of(self, job: Job) -> list[Group]:
         """In a job's held room, `min_runtime` protects nobody from it."""
         board = self._board
         guests = (one for one in board.guests(job) if one.job.id not in board.started)
-        return [self._group([one]) for one in guests if one.request.preemption != "never"]
+        return [self._group([one]) for one in guests if one.request.preemption != "never" and not one.idle]
 
     def _group(self, jobs: Sequence[Running]) -> Group:
         return Group(jobs[0], {one.job.id: self._lost_work(one) for one in jobs})

@@ -4,14 +4,19 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Annotated, Any, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from muster.specs.document import Document
-from muster.specs.fields import Line, Name, PositiveCount, ResourceMap, Text, Timeout
+from muster.specs.fields import Line, Name, PositiveCount, ResourceMap, Text, Timeout, matching, one_or_many
 from muster.specs.quantities import GPU, WHOLE, is_device
 
 MAX_DECLARED_NODES = 100_000
 MAX_DECLARED_DEVICES = 4096
+LONGEST_SAMPLE_INTERVAL = 120
+
+_Url = Annotated[
+    Line, matching(r"https?://[^\s/]+/\S+", "Write a whole URL, such as http://{node}:9400/metrics.")
+]
 
 
 class ClusterSpec(Document):
@@ -23,6 +28,15 @@ class ClusterSpec(Document):
     node_timeout: Timeout = 300
     grows: bool = False
     per_gpu: ResourceMap = {}
+    sample_interval: Timeout = 5
+    dcgm_exporters: Annotated[list[_Url], BeforeValidator(one_or_many)] = []
+
+    @field_validator("sample_interval")
+    @classmethod
+    def _neither_too_short_nor_too_long(cls, seconds: float) -> float:
+        if not 0.1 <= seconds <= LONGEST_SAMPLE_INTERVAL:
+            raise ValueError(f"Choose from 0.1s to {LONGEST_SAMPLE_INTERVAL}s.")
+        return seconds
 
     @field_validator("per_gpu")
     @classmethod

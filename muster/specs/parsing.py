@@ -85,6 +85,22 @@ class _TextLoader(yaml.CSafeLoader):
     }
 
 
+class _TextDumper(yaml.SafeDumper):
+    yaml_implicit_resolvers = _TextLoader.yaml_implicit_resolvers
+
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        tag = tag if tag == _NULL else "tag:yaml.org,2002:str"
+        return super().represent_scalar(tag, value, "|" if "\n" in value else style)
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+def as_yaml(data: Any) -> str:
+    """`parse_document` reads it back, with every scalar as text."""
+    return yaml.dump(data, Dumper=_TextDumper, sort_keys=False, allow_unicode=True, width=float("inf"))
+
+
 def _load_yaml(content: bytes, limits: Limits) -> list[Any]:
     try:
         _check_events(yaml.parse(content, _TextLoader), limits)

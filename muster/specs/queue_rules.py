@@ -32,6 +32,11 @@ def default_time_limit(tree: Tree, path: str) -> float | None:
     return min(filter(None, limits), default=None)
 
 
+def idle_timeout(tree: Tree, path: str) -> float | None:
+    """The shortest on the path, so that a queue's own admins cannot lift the one set above them."""
+    return min(filter(None, (tree[above].idle_timeout for above in lineage(path))), default=None)
+
+
 def guarantees(tree: Tree) -> dict[str, Resources]:
     """For each subtree. Where a parent names no amount of a resource, it is the sum of its children's."""
     return {path: dict(below) | tree[path].guaranteed for path, below in _children_guarantees(tree).items()}

@@ -20,8 +20,6 @@ Principals = Annotated[list[Principal], BeforeValidator(one_or_many)]
 
 
 class QueueSettings(Document):
-    not_yet = {"idle_timeout": "Stopping idle jobs"}
-
     guaranteed: Quota = {}
     max: Quota = {}
     user_max: Quota = {}
@@ -32,6 +30,7 @@ class QueueSettings(Document):
     preempt_lower_priority: bool | None = None
     default_time_limit: TimeLimit = None
     max_time_limit: TimeLimit = None
+    idle_timeout: TimeLimit = None
     submitters: Principals | None = None
     admins: Principals = []
     cluster: Line | None = None

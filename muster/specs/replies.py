@@ -67,6 +67,42 @@ class Preview(Reply):
     notes: list[str]
 
 
+class Reading(Reply):
+    """Null is a value that was not measured. Over several devices: the mean utilization, the highest
+    temperature, and the sum of the rest."""
+
+    at: datetime
+    utilization: float | None = None
+    memory_used: int | None = None
+    memory_total: int | None = None
+    power: float | None = None
+    temperature: float | None = None
+    shared: bool = False
+    """Others may use the same device, and the values are those of the whole of it."""
+    simulated: bool = False
+
+
+class TaskReading(Reading):
+    cpu: float | None = None
+    host_memory: int | None = None
+
+
+class History(Reply):
+    """Each value is the mean over one step. Null is a step without a reading."""
+
+    start: datetime | None
+    step: float | None
+    values: dict[str, list[float | None]]
+    shared: bool = False
+    simulated: bool = False
+
+
+class Idle(Reply):
+    since: datetime
+    stoppable_at: datetime
+    """From then on it is stopped if another job waits for its room."""
+
+
 class Task(Reply):
     name: str
     role: str
@@ -76,10 +112,12 @@ class Task(Reply):
     devices: dict[str, list[str]]
     exit_code: int | None
     restarts: int
+    reading: TaskReading | None = None
 
 
 class Attempt(Reply):
     number: int
+    placed_at: datetime | None = None
     started_at: datetime | None
     finished_at: datetime | None
     outcome: str | None
@@ -98,6 +136,7 @@ class JobSummary(Reply):
     priority: int
     time_limit: int | float | None = None
     held_by: str | None = None
+    idle: Idle | None = None
     task_count: int
     resources: Amounts
     waiting: Waiting | None
@@ -150,6 +189,7 @@ class Queue(Reply):
     preempt_lower_priority: bool = False
     default_time_limit: int | float | None = None
     max_time_limit: int | float | None = None
+    idle_timeout: int | float | None = None
     submitters: list[str] | None
     admins: list[str]
     cluster: str | None
@@ -189,6 +229,8 @@ class Device(Reply):
     jobs: list[int] = []
     used: int | float = 0
     user: str | None
+    fault: str | None = None
+    reading: Reading | None = None
 
 
 class Node(Reply):
@@ -202,12 +244,26 @@ class Node(Reply):
     used: Amounts
     devices: list[Device]
 
+    @property
+    def faulty(self) -> bool:
+        return any(device.fault for device in self.devices)
+
 
 class Cluster(Reply):
     name: str
     submitter: str
     state: str
     machine: str | None
+
+
+class UsageRow(Reply):
+    """Device-hours. `used` is null if none of them was measured."""
+
+    name: str
+    kind: str
+    held: float
+    measured: float
+    used: float | None
 
 
 class User(Reply):
@@ -234,6 +290,8 @@ class Check(Reply):
     name: str
     ok: bool
     detail: str
+    critical: bool = True
+    """Whether the status is `failing` when this is not ok."""
 
 
 class Health(Reply):

@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from math import ceil
+from typing import Any
 
 from muster.specs.durations import format_duration
-from muster.specs.quantities import MEMORY, WHOLE, format_figure, format_resources
-from muster.specs.replies import Amounts, Reservation, Waiting
+from muster.specs.quantities import GIB, MEMORY, MIB, WHOLE, devices_first, format_figure, format_resources
+from muster.specs.replies import Amounts, Device, Idle, QueueDifference, Reservation, UsageRow, Waiting
 
 MOST_JOBS_NAMED = 5
+UNMEASURED = "\N{EN DASH}"
 
 
 def _as_amount(resource: str, number: float) -> int:
@@ -66,3 +69,62 @@ def describe_estimate(waiting: Waiting, now: datetime) -> str:
     at = f"{start:%H:%M %Z}" if start.date() == now.date() else f"{start:%F %H:%M %Z}"
     when = f"in {format_duration(round(seconds))}, at {at}" if seconds >= 1 else "now"
     return f"Estimated start: {when}. {waiting.estimate_basis}"
+
+
+def describe_holder(device: Device) -> str:
+    parts = [name_jobs(device.jobs)] if device.jobs else []
+    parts += [f"{device.user}, outside Muster"] if device.user else []
+    parts += [f"out of use, because {device.fault}"] if device.fault else []
+    return ", ".join(parts)
+
+
+def describe_measure(name: str, value: float | None) -> str:
+    if value is None:
+        return UNMEASURED
+    if "memory" in name:
+        return f"{value / GIB:,.1f} GiB" if value >= GIB else f"{value / MIB:,.0f} MiB"
+    forms = {"utilization": "{:.0f}%", "power": "{:,.0f} W", "temperature": "{:.0f} °C"}
+    return forms.get(name, "{:,.1f}").format(value)
+
+
+def describe_hours(hours: float | None) -> str:
+    return UNMEASURED if hours is None else f"{hours:,.1f}" if hours >= 10 else f"{hours:.2f}"
+
+
+def describe_efficiency(row: UsageRow) -> str:
+    return describe_measure(
+        "utilization", 100 * row.used / row.measured if row.used is not None and row.measured else None
+    )
+
+
+def describe_idle(idle: Idle, now: datetime) -> str:
+    idle_for, left = (now - idle.since).total_seconds(), (idle.stoppable_at - now).total_seconds()
+    when = f"In {format_duration(ceil(left))} it" if left > 0 else "It"
+    return (
+        f"Its GPUs have been idle for {format_duration(round(idle_for))}. "
+        f"{when} can be stopped for a job that needs the room."
+    )
+
+
+def describe_setting(key: str, value: Any) -> str:
+    """One value of a queue's settings."""
+    if value is not None and key.endswith(("time_limit", "runtime", "timeout")):
+        return format_duration(value)
+    if isinstance(value, dict):
+        return (
+            "{"
+            + ", ".join(f"{name}: {describe_figure(name, value[name])}" for name in devices_first(value))
+            + "}"
+        )
+    if isinstance(value, list):
+        return f"[{', '.join(value)}]"
+    return "unset" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def changed_settings(change: QueueDifference) -> list[tuple[str, str, str]]:
+    """Each key that differs, with its value before and after."""
+    before, after = change.before or {}, change.after or {}
+    keys = (key for key in before | after if before.get(key) != after.get(key))
+    return [
+        (key, describe_setting(key, before.get(key)), describe_setting(key, after.get(key))) for key in keys
+    ]

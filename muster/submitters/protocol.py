@@ -16,17 +16,21 @@ from muster.specs.job import JobSpec
 from muster.specs.launch import Address, Gang, Launch
 from muster.specs.quantities import Resources
 from muster.submitters.outcomes import Cause, Exit, Refused, Unreachable
+from muster.submitters.readings import DeviceReading, Readings, TaskReading
 
 __all__ = [
     "Cause",
     "Context",
+    "DeviceReading",
     "DeviceReport",
     "Exit",
     "LogPage",
     "NodeReport",
     "Observation",
+    "Readings",
     "Refused",
     "Submitter",
+    "TaskReading",
     "TaskReport",
     "Unreachable",
 ]
@@ -131,6 +135,10 @@ class Submitter(ABC):
     @abstractmethod
     def observe(self) -> Mapping[str, Observation]:
         """Every attempt that has not been forgotten, by key. It only reads, and never guesses."""
+
+    def usage(self) -> Readings:
+        """What devices and tasks use now. It is called every few seconds, apart from `observe`."""
+        return Readings()
 
     def wait(self, timeout: float) -> None:
         """Return when `observe` may have news, or after `timeout` seconds."""

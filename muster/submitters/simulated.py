@@ -23,9 +23,11 @@ from muster.submitters.protocol import (
     LogPage,
     NodeReport,
     Observation,
+    Readings,
     Submitter,
     TaskReport,
 )
+from muster.submitters.simulated_readings import load_of, made_up
 
 DEFAULT_CAPACITY = {CPU: 64 * WHOLE, MEMORY: 512 * GIB}
 DEFAULT_NODES = [NodeSpec.parse({"name": "node", "count": 2, "resources": {"gpu": 8}})]
@@ -36,6 +38,7 @@ _SCHEMA = """
     CREATE TABLE IF NOT EXISTS runs (key, task, run, started, ends, code, lines,
                                      PRIMARY KEY (key, task, run));
     CREATE TABLE IF NOT EXISTS stops (key PRIMARY KEY, at);
+    CREATE TABLE IF NOT EXISTS loads (key, task, load, PRIMARY KEY (key, task));
 """
 _RUNS = "SELECT key, task, run, started, ends, code, lines, at FROM runs LEFT JOIN stops USING (key)"
 
@@ -131,6 +134,10 @@ class SimulatedSubmitter(Submitter):
                     for task in tasks
                 ],
             )
+            database.executemany(
+                "INSERT OR IGNORE INTO loads SELECT key, task, ? FROM runs WHERE key = ? AND task = ?",
+                [(json.dumps(load_of(key, task)), key, task.member.name) for task in tasks],
+            )
         self._changed.set()
 
     def observe(self) -> Mapping[str, Observation]:
@@ -147,6 +154,16 @@ class SimulatedSubmitter(Submitter):
             )
         self._next_end = min((run.ends for run in runs if run.ends > now), default=float("inf"))
         return attempts
+
+    def usage(self) -> Readings:
+        now = time.time()
+        with self._database() as database:
+            rows = database.execute(
+                "SELECT key, task, load FROM loads JOIN runs USING (key, task) "
+                "WHERE ends > ? AND key NOT IN (SELECT key FROM stops)",
+                (now,),
+            ).fetchall()
+        return made_up(self._nodes, ((key, task, json.loads(load)) for key, task, load in rows), now)
 
     def wait(self, timeout: float) -> None:
         self._changed.wait(max(min(timeout, self._next_end - time.time()), 0))
@@ -170,6 +187,7 @@ class SimulatedSubmitter(Submitter):
         self.stop(key, 0)
         with self._database() as database:
             database.execute("DELETE FROM runs WHERE key = ?", (key,))
+            database.execute("DELETE FROM loads WHERE key = ?", (key,))
 
     def close(self) -> None:
         with self._lock:

@@ -3,41 +3,68 @@
 import { paced } from "./paced.js";
 
 const SILENCE_MS = 12_000;
-const REFETCH_MS = 10_000;
+const REFETCH_MS = 30_000;
+const BETWEEN_REFETCHES_MS = 2000;
+const PATIENCE_MS = 60_000;
 
+const path = document.querySelector("[data-socket]").dataset.socket;
 const region = document.getElementById("live");
 const indicator = document.getElementById("connection");
 const trouble = document.getElementById("trouble");
 
+// "changed": the server has news. "page": #live has been replaced. "log": there is more output.
 export const updates = new EventTarget();
+// For a page that wants to say more when it refetches.
+export const extraHeaders = {};
 
 let socket = null;
 let connectedAt = 0;
 let heardAt = Date.now();
 let live = false;
+let refetchFailed = false;
 
-function rowsInUse() {
-  if (!region.querySelector("tbody:hover, tbody:focus-within")) return "";
-  return [...region.querySelectorAll("[data-row]")].map((row) => row.dataset.row).join(",");
+export async function fetchPart(url, options) {
+  const headers = { "HX-Request": "true", ...options.headers };
+  const response = await fetch(url, { ...options, headers, signal: AbortSignal.timeout(PATIENCE_MS) });
+  if (response.status === 401) location.reload();
+  if (!response.ok) throw new Error(`${url} answered with status ${response.status}`);
+  return response.text();
 }
 
-const refetch = paced(async () => {
-  const headers = { "Muster-Rows": rowsInUse() };
-  await htmx.ajax("GET", location.href, { target: region, swap: "innerMorph", headers });
-  updates.dispatchEvent(new Event("page"));
-}, 200);
+// Unlike replacing, morphing keeps the focus, what is typed or ticked, and what is scrolled.
+export const morph = (target, text) => htmx.swap({ sourceElement: target, target, text, swap: "innerMorph" });
+
+export const refetch = paced(async () => {
+  if (!region) return;
+  updates.dispatchEvent(new Event("refetching"));
+  try {
+    await morph(region, await fetchPart(location.href, { headers: { "Muster-Refetch": "1", ...extraHeaders } }));
+    refetchFailed = false;
+    updates.dispatchEvent(new Event("page"));
+  } catch (error) {
+    refetchFailed = true;
+    throw error;
+  } finally {
+    showConnection();
+  }
+}, BETWEEN_REFETCHES_MS);
+
+function changed() {
+  refetch();
+  updates.dispatchEvent(new Event("changed"));
+}
 
 function catchUp() {
-  refetch();
+  changed();
   updates.dispatchEvent(new Event("log"));
 }
 
 function showConnection() {
   const seconds = Math.round((Date.now() - heardAt) / 1000);
   const age = seconds < 120 ? `${seconds} s` : `${Math.round(seconds / 60)} min`;
-  const text = live ? "Live" : `Reconnecting, last update ${age} ago`;
+  const text = !live ? `Reconnecting, last update ${age} ago` : refetchFailed ? "Out of date, retrying" : "Live";
   if (indicator.textContent !== text) indicator.textContent = text;
-  indicator.dataset.live = live;
+  indicator.dataset.live = live && !refetchFailed;
 }
 
 function disconnect() {
@@ -52,18 +79,22 @@ function disconnect() {
 
 function connect() {
   connectedAt = Date.now();
-  socket = new WebSocket(location.origin.replace(/^http/, "ws") + region.dataset.socket);
-  socket.onclose = disconnect;
+  socket = new WebSocket(location.origin.replace(/^http/, "ws") + path);
+  socket.onclose = (event) => {
+    disconnect();
+    // Its user has been signed out, and the refetch leads to the sign-in page.
+    if (event.code === 4401) changed();
+  };
   socket.onmessage = (event) => {
     const message = JSON.parse(event.data);
     heardAt = Date.now();
     if (!live) catchUp();
     live = true;
     showConnection();
-    if (message.changed?.includes("page")) refetch();
+    if (message.changed?.includes("page") || refetchFailed) changed();
     if (message.changed?.includes("log")) updates.dispatchEvent(new Event("log"));
     if ("trouble" in message) {
-      trouble.textContent = message.trouble;
+      if (trouble.textContent !== message.trouble) trouble.textContent = message.trouble;
       trouble.hidden = !message.trouble;
     }
   };
@@ -75,12 +106,6 @@ setInterval(() => {
   if (!live) showConnection();
   if (!socket) connect();
 }, 1000);
-setInterval(() => document.hidden || catchUp(), REFETCH_MS);
-document.addEventListener("visibilitychange", () => document.hidden || catchUp());
-
-region.addEventListener("htmx:response:error", (event) => {
-  if (event.detail.ctx.response.status === 401) location.reload();
-});
-if (region.dataset.socket === "/ws/jobs/") region.addEventListener("pointerleave", refetch);
+setInterval(catchUp, REFETCH_MS);
 
 connect();

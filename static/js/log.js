@@ -1,4 +1,5 @@
 // Follows the log that #log-choice names. Output only ever becomes text nodes.
+import "./cells.js";
 import { updates } from "./live.js";
 import { paced } from "./paced.js";
 
@@ -14,8 +15,13 @@ let shown = null;
 const redrawn = (line) => line.split("\r").findLast(Boolean) ?? "";
 const asOnScreen = (text) => text.replace(TERMINAL_CODES, "").split("\n").map(redrawn).join("\n");
 
+const follow = () => document.getElementById("follow");
+
+function keepUp() {
+  if (follow()?.checked) view.scrollTop = view.scrollHeight;
+}
+
 function append(text) {
-  const following = view.scrollHeight - view.scrollTop - view.clientHeight < 24;
   const all = shown.unfinished + text;
   const cut = all.lastIndexOf("\n") + 1;
   shown.unfinished = all.slice(cut).slice(-TAIL_BYTES);
@@ -27,9 +33,9 @@ function append(text) {
   while (shown.length > KEPT_CHARACTERS) {
     shown.length -= view.firstChild.length;
     view.firstChild.remove();
-    view.dataset.trimmed = "Earlier output is not shown here. muster logs prints all that was kept.";
+    view.dataset.trimmed = "Earlier output is not shown here. Search and Download cover all that was kept.";
   }
-  if (following) view.scrollTop = view.scrollHeight;
+  keepUp();
 }
 
 const pull = paced(async () => {
@@ -53,5 +59,10 @@ const pull = paced(async () => {
 if (view) {
   updates.addEventListener("log", pull);
   updates.addEventListener("page", pull);
+  // Scrolling up stops following, and scrolling to the end follows again.
+  view.addEventListener("scroll", () => {
+    if (follow()) follow().checked = view.scrollHeight - view.scrollTop - view.clientHeight < 24;
+  });
+  document.addEventListener("change", keepUp);
   pull();
 }

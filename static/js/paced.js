@@ -1,17 +1,21 @@
 // Returns a function that runs `work` soon: never twice at once, with a pause between runs,
-// and once more if it was asked for during a run.
+// and once more if it was asked for during a run. In a hidden tab it waits until the tab shows.
 export function paced(work, pauseMs) {
   let running = false;
   let wanted = false;
-  return async () => {
-    wanted = true;
+  async function run() {
     if (running) return;
     running = true;
-    while (wanted) {
+    while (wanted && !document.hidden) {
       wanted = false;
       await work().catch(console.warn);
       await new Promise((resolve) => setTimeout(resolve, pauseMs));
     }
     running = false;
+  }
+  document.addEventListener("visibilitychange", run);
+  return () => {
+    wanted = true;
+    run();
   };
 }

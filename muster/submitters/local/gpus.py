@@ -1,5 +1,6 @@
 """This machine's NVIDIA GPUs, and who is using them outside Muster."""
 
+import threading
 from collections.abc import Set
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,7 +9,8 @@ import psutil
 import pynvml
 
 from muster.specs.quantities import GPU
-from muster.submitters.protocol import DeviceReport
+from muster.submitters.local.meters import GpuMeter
+from muster.submitters.protocol import DeviceReading, DeviceReport
 
 _NO_GPUS_HERE = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
 # These draw the desktop, but some hold a compute context for as long as anyone is logged in.
@@ -23,15 +25,27 @@ class GpuSurvey:
 
 class Gpus:
     def __init__(self) -> None:
-        self._initialised = False
+        self._initialised, self._lock, self._meter = False, threading.Lock(), GpuMeter()
+
+    def _start(self) -> None:
+        # Starting NVML can take seconds, so it is left open.
+        with self._lock:
+            if not self._initialised:
+                pynvml.nvmlInit()
+                self._initialised = True
+
+    def readings(self) -> dict[int, DeviceReading]:
+        """If NVML does not work at all, the survey says so."""
+        try:
+            self._start()
+            return self._meter.read()
+        except pynvml.NVMLError:
+            return {}
 
     def survey(self, supervisors: Set[int]) -> GpuSurvey:
         survey = GpuSurvey()
         try:
-            # Starting NVML can take seconds, so it is left open.
-            if not self._initialised:
-                pynvml.nvmlInit()
-                self._initialised = True
+            self._start()
             count = pynvml.nvmlDeviceGetCount()
         except pynvml.NVMLError as error:
             if error.value not in _NO_GPUS_HERE:
@@ -55,7 +69,7 @@ class Gpus:
 
     def close(self) -> None:
         if self._initialised:
-            self._initialised = False
+            self._initialised, self._meter = False, GpuMeter()
             pynvml.nvmlShutdown()
 
 

@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import psutil
@@ -11,7 +11,7 @@ from muster.specs.clusters import NodeSpec
 from muster.specs.quantities import CPU, GPU, MEMORY, WHOLE
 from muster.submitters.declared import declared_nodes
 from muster.submitters.local.gpus import GpuSurvey
-from muster.submitters.protocol import DeviceReport, NodeReport
+from muster.submitters.protocol import DeviceReading, DeviceReport, NodeReport
 
 
 def local_nodes(declared: Sequence[NodeSpec] | None, gpus: GpuSurvey) -> list[NodeReport]:
@@ -28,4 +28,17 @@ def local_nodes(declared: Sequence[NodeSpec] | None, gpus: GpuSurvey) -> list[No
     return [
         replace(node, devices=[with_outside_user(device) for device in node.devices])
         for node in declared_nodes(declared, default=capacity, one_machine=True)
+    ]
+
+
+def on_local_nodes(
+    declared: Sequence[NodeSpec] | None, by_index: Mapping[int, DeviceReading]
+) -> list[DeviceReading]:
+    if not declared:
+        return [replace(reading, node=socket.gethostname()) for reading in by_index.values()]
+    return [
+        replace(reading, node=node.name, address=device.address)
+        for node in declared_nodes(declared, default={}, one_machine=True)
+        for device in node.devices
+        if device.kind == GPU and (reading := by_index.get(int(device.address)))
     ]

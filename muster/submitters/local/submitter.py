@@ -19,7 +19,8 @@ from muster.specs.machine import machine_id
 from muster.submitters.local import files, spool
 from muster.submitters.local.forkserver import ForkServer
 from muster.submitters.local.gpus import Gpus
-from muster.submitters.local.inventory import local_nodes
+from muster.submitters.local.inventory import local_nodes, on_local_nodes
+from muster.submitters.local.meters import TaskMeter
 from muster.submitters.local.pipes import WakePipe
 from muster.submitters.local.ports import Ports
 from muster.submitters.local.processes import MARKER, kill_strays
@@ -30,6 +31,7 @@ from muster.submitters.protocol import (
     LogPage,
     NodeReport,
     Observation,
+    Readings,
     Submitter,
     TaskReport,
     Unreachable,
@@ -61,7 +63,7 @@ class LocalSubmitter(Submitter):
             name: os.environ[name] for name in INHERITED_VARIABLES if name in os.environ
         } | settings.env
         self._ports = Ports(context.state_dir / "ports")
-        self._gpus = Gpus()
+        self._gpus, self._task_meter = Gpus(), TaskMeter()
         self._fork_server = ForkServer()
 
     def check(self, spec: JobSpec) -> list[str]:
@@ -82,11 +84,21 @@ class LocalSubmitter(Submitter):
         return machine_id()
 
     def nodes(self) -> Sequence[NodeReport]:
-        runs = (run for key in files.names_in(self._attempts) for _, run in self._runs(key))
-        supervisors = {
-            run.record.supervisor.pid for run in runs if run.record.supervisor and not run.abandoned
+        return local_nodes(self.settings.nodes, self._gpus.survey(set(self._supervisors().values())))
+
+    def usage(self) -> Readings:
+        return Readings(
+            devices=on_local_nodes(self.settings.nodes, self._gpus.readings()),
+            tasks=self._task_meter.read(self._supervisors()),
+        )
+
+    def _supervisors(self) -> dict[tuple[str, str], int]:
+        return {
+            (key, task): run.record.supervisor.pid
+            for key in files.names_in(self._attempts)
+            for task, run in self._runs(key)
+            if run.record.supervisor and not run.abandoned and not run.record.gone
         }
-        return local_nodes(self.settings.nodes, self._gpus.survey(supervisors))
 
     def addresses(self, gang: Gang) -> Mapping[str, Address]:
         path = self._attempts / gang.key / "ports.json"

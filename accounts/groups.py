@@ -1,0 +1,31 @@
+"""Groups as wholes. A group exists while someone is in it."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from django.contrib.auth.models import Group
+from django.db import transaction
+
+from accounts.models import User
+from accounts.users import require_admin
+from muster.specs.errors import Malformed, quoted, suggest
+
+
+def members_by_group() -> dict[str, list[str]]:
+    groups = defaultdict(list)
+    for group, username in User.groups.through.objects.values_list("group__name", "user__username"):
+        groups[group].append(username)
+    return {name: sorted(groups[name]) for name in sorted(groups)}
+
+
+@transaction.atomic
+def set_members(name: str, usernames: Sequence[str], *, actor: User) -> None:
+    require_admin(actor, "change a group")
+    users = User.objects.in_bulk(usernames, field_name="username")
+    if unknown := next((username for username in usernames if username not in users), None):
+        advice = suggest(unknown, User.objects.values_list("username", flat=True))
+        raise Malformed.at("members", f"There is no user {quoted(unknown)}. {advice}")
+    group, _ = Group.objects.get_or_create(name=name)
+    group.user_set.set(users.values())
+    if not users:
+        group.delete()

@@ -1,0 +1,35 @@
+from django.http import HttpResponse
+from drf_spectacular.utils import extend_schema
+from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
+from rest_framework.request import Request
+
+from api.base import Endpoint, Paging, operation, page_of
+from control.metrics import render_metrics
+from control.world import one_reading
+from jobs.report import UsageQuery, usage_report
+from muster.specs import replies
+from muster.specs.spreadsheets import as_csv
+
+
+class UsagePage(UsageQuery, Paging):
+    pass
+
+
+class Usage(Endpoint):
+    @operation("get_usage", page_of(replies.UsageRow), query=UsagePage)
+    def get(self, request: Request) -> HttpResponse:
+        """Device-hours held, and really used, by user, queue or model. The CSV has every row."""
+        query = self.query(UsagePage)
+        with one_reading():
+            rows = usage_report(query).rows()
+        if query.format == "json":
+            return self.page(rows, query, list)
+        name = f"muster-usage-by-{query.by}-{query.first_day}-to-{query.last_day}.csv"
+        headers = {"Content-Disposition": f'attachment; filename="{name}"'}
+        return HttpResponse(as_csv(rows, query.by), content_type="text/csv; charset=utf-8", headers=headers)
+
+
+class Metrics(Endpoint):
+    @extend_schema(exclude=True)
+    def get(self, request: Request) -> HttpResponse:
+        return HttpResponse(render_metrics(), content_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -1,0 +1,115 @@
+"""Prometheus metrics, worked out from the database at each scrape, so that any process can serve them."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from django.db.models import Count, Min, Sum
+from django.utils import timezone
+from prometheus_client import CollectorRegistry, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+from control.health import run_checks
+from control.inventory import describe_nodes, present_nodes
+from control.quotas import describe_queues
+from control.world import one_reading
+from jobs.models import Attempt, Job, Usage
+from jobs.states import UNFINISHED, WAITING
+from jobs.usage import count_jobs
+from muster.specs.quantities import CPU, MEMORY, WHOLE
+from queues.tree import QueueTree
+
+NODES_AT_ONCE = 500
+_READINGS = {
+    "utilization": ("utilization_ratio", "The part of the time in which anything ran.", 100),
+    "memory_used": ("memory_used_bytes", "Device memory in use.", 1),
+    "memory_total": ("memory_bytes", "Device memory in all.", 1),
+    "power": ("power_watts", "Power drawn.", 1),
+    "temperature": ("temperature_celsius", "Temperature.", 1),
+}
+
+
+class _Collector:
+    def collect(self) -> Iterator[Metric]:
+        for part in (_jobs, _queues, _nodes, _health):
+            yield from part()
+
+
+def render_metrics() -> bytes:
+    registry = CollectorRegistry()
+    registry.register(_Collector())
+    with one_reading():
+        return generate_latest(registry)
+
+
+def _gauge(name: str, about: str, *labels: str) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"muster_{name}", about, labels=labels)
+
+
+def _jobs() -> Iterator[Metric]:
+    waits = _gauge("oldest_wait_seconds", "Since the oldest waiting job was submitted.", "queue")
+    for path, oldest in (
+        Job.objects.filter(state__in=WAITING).values_list("queue__path").annotate(Min("submitted_at"))
+    ):
+        waits.add_metric([path], (timezone.now() - oldest).total_seconds())
+    idle = _gauge("idle_jobs", "Jobs that are flagged as idle.")
+    idle.add_metric([], Job.objects.filter(idle_since__isnull=False).count())
+    ended = CounterMetricFamily("muster_attempts", "Attempts that have ended.", labels=["outcome"])
+    for outcome, count in (
+        Attempt.objects.exclude(finished_at=None).order_by().values_list("outcome").annotate(Count("pk"))
+    ):
+        ended.add_metric([outcome], count)
+    about = "Time for which devices were held, counted when they are given back."
+    held = CounterMetricFamily("muster_device_held_seconds", about, labels=["queue", "kind"])
+    about = "Time for which devices were held, times their utilization."
+    used = CounterMetricFamily("muster_device_used_seconds", about, labels=["queue", "kind"])
+    ledger = Usage.objects.exclude(resource__in=(CPU, MEMORY)).values_list("queue__path", "resource")
+    for path, kind, total, busy in ledger.annotate(Sum("total"), Sum("busy")):
+        held.add_metric([path, kind], total / WHOLE)
+        used.add_metric([path, kind], busy / WHOLE)
+    yield from (waits, idle, ended, held, used)
+
+
+def _queues() -> Iterator[Metric]:
+    tree, counts = QueueTree.load(), count_jobs(UNFINISHED, "queue__path", "state")
+    jobs = _gauge("jobs", "Unfinished jobs.", "queue", "state")
+    amounts = {
+        key: _gauge(f"queue_{key}", f"The subtree's {key}, in cores, bytes or devices.", "queue", "resource")
+        for key in ("used", "guaranteed", "max")
+    }
+    for queue in describe_queues(tree, tree.queues.values()):
+        for state in UNFINISHED if queue.leaf else ():
+            jobs.add_metric([queue.path, state], counts[queue.path, state])
+        for key, gauge in amounts.items():
+            for resource, amount in getattr(queue, key).items():
+                gauge.add_metric([queue.path, resource], amount)
+    yield from (jobs, *amounts.values())
+
+
+def _nodes() -> Iterator[Metric]:
+    nodes = _gauge("nodes", "Nodes.", "cluster", "state")
+    devices = _gauge("devices", "Devices.", "cluster", "kind", "model", "state")
+    labels = ("cluster", "node", "kind", "address", "model", "simulated")
+    readings = {key: _gauge(f"device_{name}", about, *labels) for key, (name, about, _) in _READINGS.items()}
+    counts = {"nodes": Counter[tuple[str, ...]](), "devices": Counter[tuple[str, ...]]()}
+    rows = present_nodes()
+    for first in range(0, rows.count(), NODES_AT_ONCE):
+        for node in describe_nodes(rows[first : first + NODES_AT_ONCE]):
+            counts["nodes"][node.cluster, node.state] += 1
+            for one in node.devices:
+                counts["devices"][node.cluster, one.kind, one.model, one.state] += 1
+                for key, gauge in readings.items():
+                    if one.reading and (value := getattr(one.reading, key)) is not None:
+                        simulated = str(one.reading.simulated).lower()
+                        named = [node.cluster, node.name, one.kind, one.address, one.model, simulated]
+                        gauge.add_metric(named, value / _READINGS[key][2])
+    for gauge, counted in zip((nodes, devices), counts.values(), strict=True):
+        for named_by, count in counted.items():
+            gauge.add_metric(named_by, count)
+    yield from (nodes, devices, *readings.values())
+
+
+def _health() -> Iterator[Metric]:
+    checks = _gauge("check_ok", "1 if the health check passes.", "check")
+    for check in run_checks(as_last_audited=True):
+        checks.add_metric([check.name], check.ok)
+    yield checks

@@ -1,0 +1,62 @@
+"""A user's own password and tokens."""
+
+import shlex
+from typing import Any
+
+from django.contrib import messages
+from django.contrib.auth import authenticate, update_session_auth_hash
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect, render
+
+import bus
+from accounts.documents import UserChanges
+from accounts.models import User
+from accounts.tokens import create_token, list_tokens, revoke_token
+from accounts.users import change_user, describe_user
+from dashboard.pages import page, site_url
+from dashboard.sign_in import CAME_BY_LINK, came_by_link
+from muster.specs.errors import Malformed, Refusal
+
+
+@page
+def account_page(request: HttpRequest, user: User) -> HttpResponse:
+    context: dict[str, Any] = {}
+    action, asks_current = (
+        request.POST.get("action", ""),
+        user.has_usable_password() and not came_by_link(request),
+    )
+    try:
+        if action == "password":
+            _change_password(request, user, asks_current)
+            return redirect("account")
+        if action == "token":
+            token = create_token(user).token
+            exports = f"export MUSTER_URL={shlex.quote(site_url(request))}\nexport MUSTER_TOKEN={token}"
+            context = {"new_token": True, "exports": exports}
+        elif action:
+            revoke_token(user, action.removeprefix("revoke "))
+            messages.success(request, "That token no longer works.")
+            return redirect("account")
+    except Refusal as refusal:
+        context = {"problem": refusal.problems[0].message, "status": refusal.status}
+    context |= {
+        "person": describe_user(user),
+        "tokens": list_tokens(user),
+        "asks_current": asks_current,
+        "has_password": user.has_usable_password(),
+    }
+    return render(request, "people/account.html", context, status=context.get("status", 200))
+
+
+def _change_password(request: HttpRequest, user: User, asks_current: bool) -> None:
+    typed = request.POST
+    # Through `authenticate`, wrong guesses count towards the same lock as at sign-in.
+    if asks_current and not authenticate(request, username=user.username, password=typed.get("current", "")):
+        raise Malformed.at("", "The current password is not right.")
+    if typed.get("password") != typed.get("again"):
+        raise Malformed.at("", "The two new passwords differ. Type the same one twice.")
+    changed = change_user(user, UserChanges.parse({"password": typed.get("password", "")}), actor=user)
+    update_session_auth_hash(request, changed)
+    request.session.pop(CAME_BY_LINK, None)
+    bus.broadcast(bus.PEOPLE)
+    messages.success(request, "Your password is changed, and your other sessions are signed out.")

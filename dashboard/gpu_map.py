@@ -1,0 +1,143 @@
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Literal
+
+from django.contrib import messages
+from django.core.paginator import Paginator
+from django.db.models import Exists, OuterRef, Q, QuerySet
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+from django.urls import reverse
+from django.views.decorators.http import require_POST
+
+from accounts.models import User
+from clusters.faults import faulty_devices
+from clusters.models import Device, Node
+from control.census import last_census
+from control.inventory import describe_nodes, present_nodes, set_drained
+from dashboard.pages import from_url, page, render_live
+from jobs.idleness import IDLE_BELOW_PERCENT
+from jobs.models import Job
+from jobs.usage import live_allocations
+from muster.specs import replies
+from muster.specs.document import Document
+from muster.specs.fields import Text
+from muster.specs.wording import describe_holder, describe_measure
+
+NODES_ON_A_PAGE = 50
+_MEASURES = ("utilization", "memory_used", "power", "temperature")
+
+Holders = dict[int, tuple[str, str]]
+"""Each job's name and owner."""
+
+
+class MapFilters(Document):
+    cluster: Text | None = None
+    model: Text | None = None
+    search: Text | None = None
+    show: Literal["closed", "idle"] | None = None
+
+    def matching(self) -> QuerySet[Node]:
+        nodes = present_nodes(self.cluster).filter(name__icontains=(self.search or "").strip())
+        if self.model:
+            nodes = nodes.filter(
+                Exists(Device.objects.filter(node=OuterRef("pk"), model=self.model, present=True))
+            )
+        if self.show == "closed":
+            return nodes.filter(Q(drained=True) | Q(up=False) | Q(pk__in=faulty_devices().values("node")))
+        if self.show == "idle":
+            flagged = Job.objects.filter(idle_since__isnull=False)
+            return nodes.filter(pk__in=live_allocations().filter(job__in=flagged).values("node"))
+        return nodes
+
+
+@dataclass(frozen=True)
+class Cell:
+    kind: str
+    who: str
+    level: str
+    tenths: int
+    label: str
+    jobs: list[int]
+    shared: bool
+
+
+@page
+def gpu_map(request: HttpRequest, user: User) -> HttpResponse:
+    filters, census = from_url(request, MapFilters), last_census()
+    shown = Paginator(filters.matching(), NODES_ON_A_PAGE).get_page(request.GET.get("page"))
+    nodes = sorted(describe_nodes(shown), key=lambda node: (not node.devices, _group_of(node)))
+    ids = {job_id for node in nodes for device in node.devices for job_id in device.jobs}
+    jobs = Job.objects.filter(pk__in=ids).values_list("pk", "name", "owner__username")
+    holders = {job_id: (name, owner) for job_id, name, owner in jobs}
+
+    def cells(node: replies.Node) -> list[Cell]:
+        held = census.reserved.get(node.cluster, {}).get(node.name, {})
+        return [_cell(node, one, held.get(f"{one.kind} {one.address}"), holders) for one in node.devices]
+
+    context = {
+        "groups": [(*key, [(node, cells(node)) for node in some]) for key, some in groupby(nodes, _group_of)],
+        "page": shown,
+        "filters": filters,
+        "filtered": filters != MapFilters(),
+        "models": dict.fromkeys(pool.model for pool in census.pools if pool.model),
+    }
+    return render_live(request, "gpus.html", context)
+
+
+def _group_of(node: replies.Node) -> tuple[str, str]:
+    models = dict.fromkeys(device.model or device.kind.upper() for device in node.devices)
+    return node.cluster, ", ".join(models) or "No devices"
+
+
+def _cell(node: replies.Node, device: replies.Device, held_for: int | None, holders: Holders) -> Cell:
+    reading, jobs = device.reading, [job_id for job_id in device.jobs if job_id in holders]
+    level, shared = (
+        reading.utilization if reading else None,
+        (bool(jobs) and device.used < 1) or len(jobs) > 1,
+    )
+    kind, who = _kind_of(node, device, held_for)
+    if kind == "busy":
+        who = ", ".join(dict.fromkeys(holders[job_id][1] for job_id in jobs))
+        kind = "idle" if level is not None and level < IDLE_BELOW_PERCENT else kind
+    facts = [f"job {job_id} ({holders[job_id][0]}) of {holders[job_id][1]}" for job_id in jobs]
+    facts += filter(None, [describe_holder(device.model_copy(update={"jobs": []}))])
+    facts += [f"reserved for job {held_for}"] if held_for else []
+    facts = [*(facts or [who.lower()]), *["held but idle"] * (kind == "idle")]
+    if reading:
+        values = ", ".join(describe_measure(name, getattr(reading, name)) for name in _MEASURES)
+        facts.append(
+            values + " for the whole of a shared device" * reading.shared + " (simulated)" * reading.simulated
+        )
+    return Cell(
+        kind=kind,
+        who=who,
+        level=describe_measure("utilization", level) if kind in ("busy", "idle", "external") else "",
+        tenths=round((level or 0) / 10),
+        label=f"{node.name} {device.kind.upper()} {device.address}: {'; '.join(facts)}",
+        jobs=jobs or ([held_for] if held_for else []),
+        shared=shared,
+    )
+
+
+def _kind_of(node: replies.Node, device: replies.Device, held_for: int | None) -> tuple[str, str]:
+    if device.fault:
+        return "faulty", "Faulty"
+    if node.state == "down":
+        return "down", "Down"
+    if device.state != "free":
+        return device.state, device.user or ""
+    if node.drained:
+        return "down", "Drained"
+    return ("reserved", f"For #{held_for}") if held_for else ("free", "Free")
+
+
+@require_POST
+@page
+def drain_or_resume(request: HttpRequest, user: User) -> HttpResponse:
+    drains = "drain" in request.POST
+    cluster, _, name = request.POST.get("drain" if drains else "resume", "").partition("/")
+    node = set_drained(name, drains, cluster=cluster, actor=user)
+    after = " Its tasks run on, and it takes no new ones." if node.state == "draining" else ""
+    messages.success(request, f"The node {node.name} is {node.state}.{after}")
+    return redirect(f"{reverse('gpus')}?{request.GET.urlencode()}".removesuffix("?"))

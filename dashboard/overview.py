@@ -1,0 +1,73 @@
+from django.http import HttpRequest, HttpResponse
+
+from accounts.models import User
+from clusters.models import ClusterHistory
+from control.census import PoolCount, last_census
+from control.health import device_faults, down_nodes
+from dashboard.charts import LineChart, line_chart, percent
+from dashboard.pages import page, render_live
+from dashboard.queue_rows import queue_rows, resources_in
+from jobs.access import Viewer
+from jobs.activity import LABELS, notable_events
+from jobs.describe import summarize_job
+from jobs.models import Job
+from jobs.search import JobFilters
+from jobs.states import UNFINISHED
+from muster.specs.quantities import GPU
+from muster.specs.wording import describe_measure
+from queues.tree import QueueTree
+
+MOST_ROWS = 8
+MOST_QUEUES = 12
+
+
+@page
+def overview(request: HttpRequest, user: User) -> HttpResponse:
+    census, tree, viewer = last_census(), QueueTree.load(), Viewer(user)
+    queues = list(tree.queues.values())
+    shown = queues if len(queues) <= MOST_QUEUES else [one for one in queues if one.path.count(".") == 1]
+    resource = resources_in(tree, census)[0]
+    context = {
+        "broken": [*down_nodes(), *device_faults()],
+        "idle_jobs": Job.objects.filter(idle_since__isnull=False).count(),
+        "pools": [(pool, _segments(pool)) for pool in census.pools],
+        "several_clusters": len({pool.cluster for pool in census.pools}) > 1,
+        "jobs": [summarize_job(job, viewer) for job in _own_jobs(user)],
+        "queues": queue_rows(tree, shown[:MOST_QUEUES], census, resource),
+        "more_queues": len(queues) - len(shown[:MOST_QUEUES]),
+        "resource": resource,
+        "events": [(LABELS[event.kind], event) for event in notable_events()[:MOST_ROWS]],
+        "charts": _history_charts([pool for pool in census.pools if pool.kind == GPU]),
+    }
+    return render_live(request, "overview.html", context)
+
+
+def _own_jobs(user: User) -> list[Job]:
+    """Those that are not finished first."""
+    own = JobFilters().matching().filter(owner=user)
+    unfinished = Job.objects.filter(state__in=UNFINISHED).values("pk")
+    jobs = list(own.filter(pk__in=unfinished)[:MOST_ROWS])
+    return jobs + list(own.exclude(pk__in=[job.pk for job in jobs])[: MOST_ROWS - len(jobs)])
+
+
+def _segments(pool: PoolCount) -> list[tuple[str, str, str]]:
+    segments, start = [], 0
+    for name, count in (("busy", pool.busy), ("reserved", pool.reserved), ("closed", pool.closed)):
+        segments.append((name, percent(start, pool.total), percent(count, pool.total)))
+        start += count
+    return segments
+
+
+def _history_charts(pools: list[PoolCount]) -> list[LineChart]:
+    charts = []
+    for row in ClusterHistory.objects.filter(cluster__active=True).select_related("cluster"):
+        if total := sum(pool.total for pool in pools if pool.cluster == row.cluster.name):
+            held, used = (
+                describe_measure("", row.latest.get(name)).removesuffix(".0") for name in ("held", "used")
+            )
+            title = f"GPUs of {row.cluster.name}{' (simulated)' if row.cluster.simulated else ''}"
+            history = row.describe(simulated=row.cluster.simulated)
+            charts.append(
+                line_chart(title, history, "held", "used", top=total, latest=f"{held} held, {used} used")
+            )
+    return charts

@@ -1,0 +1,104 @@
+"""Site admins' pages for users and groups."""
+
+from typing import Any
+
+from django.contrib import messages
+from django.core.paginator import Paginator
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect, render
+
+import bus
+from accounts.documents import GroupMembers, NewUser, UserChanges
+from accounts.groups import members_by_group, set_members
+from accounts.links import sign_in_path
+from accounts.models import User
+from accounts.tokens import list_tokens, revoke_token
+from accounts.users import change_user, create_user, describe_user, require_admin, user_managed_by
+from dashboard.pages import page, render_live, site_url
+from muster.specs.errors import Refusal
+
+ROWS = 50
+
+
+def _names(text: str) -> list[str]:
+    return list(dict.fromkeys(text.replace(",", " ").split()))
+
+
+def _groups(request: HttpRequest) -> list[str]:
+    """Queues name a group with an @, so people type it here too."""
+    return [name.removeprefix("@") for name in _names(request.POST.get("groups", ""))]
+
+
+def _invitation(request: HttpRequest, person: User) -> str:
+    return f"{site_url(request)}{sign_in_path(person)}?to=account"
+
+
+@page
+def people_page(request: HttpRequest, user: User) -> HttpResponse:
+    require_admin(user, "manage people")
+    context: dict[str, Any] = {}
+    typed, action = request.POST, request.POST.get("action", "")
+    try:
+        if action == "invite":
+            new = {"username": typed.get("username", "").strip() or None, "groups": _groups(request)}
+            invited = create_user(NewUser.parse(new | {"is_admin": "is_admin" in typed}), actor=user)
+            context = {"invited": invited, "link": _invitation(request, invited)}
+            bus.broadcast(bus.PEOPLE)
+        elif action == "group":
+            name = typed.get("name", "").strip().removeprefix("@") or None
+            group = GroupMembers.parse({"name": name, "members": _names(typed.get("members", ""))})
+            set_members(group.name, group.members, actor=user)
+            bus.broadcast(bus.PEOPLE)
+            messages.success(request, f"{'Saved' if group.members else 'Removed'} the group @{group.name}.")
+            return redirect("people")
+    except Refusal as refusal:
+        context = {
+            f"{action}_problem": refusal.problems[0],
+            f"{action}_typed": typed,
+            "status": refusal.status,
+        }
+    users = User.objects.filter(username__icontains=request.GET.get("search", "").strip().replace("\0", ""))
+    shown = Paginator(users.prefetch_related("groups").order_by("-is_active", "username"), ROWS).get_page(
+        request.GET.get("page")
+    )
+    groups = members_by_group()
+    if (name := request.GET.get("group")) in groups and "group_typed" not in context:
+        context["group_typed"] = {"name": name, "members": ", ".join(groups[str(name)])}
+    context |= {
+        "people": [(describe_user(one), one.last_login) for one in shown],
+        "page": shown,
+        "groups": groups,
+    }
+    response = render_live(request, "people/people.html", context)
+    response.status_code = context.get("status", 200)
+    return response
+
+
+@page
+def person_page(request: HttpRequest, user: User, username: str) -> HttpResponse:
+    require_admin(user, "manage people")
+    person, action = user_managed_by(user, username), request.POST.get("action")
+    context: dict[str, Any] = {}
+    changes = {
+        "save": {"groups": _groups(request), "is_admin": "is_admin" in request.POST},
+        "deactivate": {"is_active": False},
+        "activate": {"is_active": True},
+    }
+    try:
+        if action == "link":
+            context["link"] = _invitation(request, person)
+        elif action:
+            if action in changes:
+                change_user(person, UserChanges.parse(changes[action]), actor=user)
+            else:
+                revoke_token(person, action.removeprefix("revoke "))
+            bus.broadcast(bus.PEOPLE)
+            bus.nudge(bus.Work.SCHEDULE)
+            messages.success(request, f"Saved {person.username}.")
+            return redirect("person", person.username)
+    except Refusal as refusal:
+        context = {"problem": refusal.problems[0], "status": refusal.status}
+    described = describe_user(person)
+    groups = request.POST.get("groups", ", ".join(described.groups))
+    context |= {"person": described, "groups": groups, "tokens": list_tokens(person)}
+    return render(request, "people/person.html", context, status=context.get("status", 200))

@@ -1,0 +1,52 @@
+"""The pages that only report: usage and health."""
+
+from django.core.paginator import Paginator
+from django.http import HttpRequest, HttpResponse
+
+from accounts.models import User
+from clusters.faults import faulty_devices
+from control.health import down_nodes, outages, run_checks
+from control.world import one_reading
+from dashboard.charts import days_chart, percent
+from dashboard.pages import from_url, page, render_live
+from jobs.report import UsageQuery, usage_report
+from muster.specs.errors import Refusal
+
+ROWS = 50
+
+
+@page
+def usage_page(request: HttpRequest, user: User) -> HttpResponse:
+    try:
+        query, problem = from_url(request, UsageQuery), ""
+    except Refusal as refusal:
+        query, problem = UsageQuery(), str(refusal)
+    with one_reading():
+        report = usage_report(query)
+    rows = report.rows()
+    shown, most = (
+        Paginator(rows, ROWS).get_page(request.GET.get("page")),
+        max((row.held for row in rows), default=0),
+    )
+    context = {
+        "query": query,
+        "problem": problem,
+        "groupings": ("user", "queue", "model"),
+        "chart": days_chart(report, query.first_day, query.last_day),
+        "rows": [(row, percent(row.held, most), percent(row.used or 0, most)) for row in shown],
+        "page": shown,
+    }
+    return render_live(request, "usage.html", context)
+
+
+@page
+def health_page(request: HttpRequest, user: User) -> HttpResponse:
+    checks = run_checks(as_last_audited=True)
+    context = {
+        "failing": [check for check in checks if not check.ok and check.critical],
+        "warnings": [check for check in checks if not check.ok and not check.critical],
+        "checks": sorted(checks, key=lambda check: check.ok) if user.is_superuser else [],
+        "public": [] if user.is_superuser else [*outages(), *down_nodes()],
+        "faulty": faulty_devices()[:ROWS],
+    }
+    return render_live(request, "health.html", context)

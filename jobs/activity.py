@@ -1,0 +1,23 @@
+"""The latest things that the scheduler did, or that went wrong, over all jobs."""
+
+from django.db.models import Q, QuerySet
+
+from jobs.models import Event
+from jobs.states import BACKFILL, Move
+
+# Without a bound, a long history in which none of these happened would be read to its start.
+LATEST_EVENTS = 2000
+LABELS = {
+    Move.RESERVE.value: "Reserved",
+    Move.PLACE.value: "Backfilled",
+    "preempting": "Preempted",
+    Move.FAIL.value: "Failed",
+    "idle": "Idle",
+}
+
+
+def notable_events() -> QuerySet[Event]:
+    newest = Event.objects.order_by("-pk").values_list("pk", flat=True).first() or 0
+    events = Event.objects.filter(pk__gt=newest - LATEST_EVENTS, kind__in=LABELS)
+    notable = events.filter(~Q(kind=Move.PLACE) | Q(cause=BACKFILL)).order_by("-pk")
+    return notable.select_related("job").only("at", "kind", "message", "to_state", "job__name")

@@ -1,0 +1,47 @@
+"""What a job's tasks use now, and what they have used."""
+
+from datetime import timedelta
+
+from django.utils import timezone
+from pydantic import Field
+
+from clusters.history import History
+from jobs.logs.reading import choose_task
+from jobs.models import Attempt, AttemptHistory, Job, TaskHistory
+from jobs.states import TaskState
+from muster.specs import replies
+from muster.specs.document import Document
+from muster.specs.fields import PositiveCount, Text
+
+KEPT_FOR = timedelta(days=30)
+
+
+class HistoryQuery(Document):
+    task: Text | None = Field(None, description="By default all of them together.")
+    attempt: PositiveCount | None = Field(None, description="By default the latest.")
+
+
+def latest_readings(attempt: Attempt, *, simulated: bool) -> dict[int, replies.TaskReading]:
+    """By the task's id."""
+    fresh = TaskHistory.objects.filter(
+        task__attempt=attempt, task__state=TaskState.RUNNING, fresh_until__gte=timezone.now()
+    )
+    return {
+        task_id: replies.TaskReading(at=at, simulated=simulated, **latest)
+        for task_id, at, latest in fresh.values_list("pk", "at", "latest")
+    }
+
+
+def usage_history(job: Job, query: HistoryQuery) -> replies.History:
+    task = choose_task(job, query.task, query.attempt)
+    history: History | None = None
+    if task and (query.task or job.job_class.task_count == 1):
+        history = TaskHistory.objects.filter(task=task).first()
+    elif task:
+        history = AttemptHistory.objects.filter(attempt=task.attempt_id).first()
+    return (history or TaskHistory()).describe(simulated=job.cluster.simulated)
+
+
+def forget_old_histories() -> None:
+    for model in (TaskHistory, AttemptHistory):
+        model.objects.filter(at__lt=timezone.now() - KEPT_FOR).delete()

@@ -1,0 +1,129 @@
+"""Device-hours held and really used, from the ledger and from what is held now."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import UTC, date, datetime, timedelta
+from typing import Annotated, Literal, Self
+
+from django.db.models import Sum
+from django.utils import timezone
+from pydantic import Field, PlainValidator, WithJsonSchema, model_validator
+
+from jobs.models import Usage
+from jobs.usage import live_allocations
+from muster.specs import replies
+from muster.specs.document import Document, InvalidParts
+from muster.specs.errors import Problem, quoted
+from muster.specs.quantities import CPU, GPU, MEMORY, WHOLE
+from muster.specs.usage import end_of
+
+DEFAULT_DAYS = 30
+_HOUR = WHOLE * 3600
+_NAME_IN_LEDGER = {"user": "owner__username", "queue": "queue__path", "model": "model"}
+_NAME_IN_ALLOCATIONS = {"user": "job__owner__username", "queue": "job__queue__path", "model": "device__model"}
+
+
+def _day(typed: object, *, ends_range: bool) -> date:
+    """The ledger has whole days, so a time stands for the day that the range touches there."""
+    with suppress(ValueError, OverflowError):
+        moment = datetime.fromisoformat(text := str(typed).strip())
+        moment = moment.astimezone(UTC) if moment.tzinfo else moment
+        if 1970 <= moment.year < 3000:
+            return (moment - timedelta(microseconds=ends_range and len(text) > 10)).date()
+    raise ValueError(f"{quoted(typed)} is not a date. Write it as 2026-01-31.")
+
+
+_DATE = WithJsonSchema({"type": "string", "format": "date"})
+_First = Annotated[date, PlainValidator(lambda typed: _day(typed, ends_range=False)), _DATE]
+_Last = Annotated[date, PlainValidator(lambda typed: _day(typed, ends_range=True)), _DATE]
+
+
+class UsageQuery(Document):
+    by: Literal["user", "queue", "model"] = "user"
+    since: _First | None = Field(None, description="The first day (UTC). By default, 30 days in all.")
+    until: _Last | None = Field(None, description="The last day. By default, today.")
+    format: Literal["json", "csv"] = "json"
+
+    @property
+    def last_day(self) -> date:
+        return self.until or max(filter(None, [timezone.now().date(), self.since]))
+
+    @property
+    def first_day(self) -> date:
+        return self.since or self.last_day - timedelta(days=DEFAULT_DAYS - 1)
+
+    @model_validator(mode="after")
+    def _runs_forwards(self) -> Self:
+        if self.first_day > self.last_day:
+            raise InvalidParts(
+                Problem("since", f"{self.first_day} is after {self.last_day}, where the range ends.")
+            )
+        return self
+
+
+@dataclass
+class Hours:
+    held: float = 0
+    measured: float = 0
+    used: float = 0
+
+    def add(self, held: float, measured: float = 0, busy: float = 0) -> None:
+        self.held += held / _HOUR
+        self.measured += measured / _HOUR
+        self.used += busy / _HOUR
+
+
+@dataclass
+class Report:
+    by_name: defaultdict[tuple[str, str], Hours] = field(default_factory=lambda: defaultdict(Hours))
+    gpus_by_day: defaultdict[date, Hours] = field(default_factory=lambda: defaultdict(Hours))
+
+    def rows(self) -> list[replies.UsageRow]:
+        """The most held first. A last reading can be entered just after its task has ended."""
+        rows = [
+            replies.UsageRow(
+                name=name,
+                kind=kind,
+                held=round(hours.held, 4),
+                measured=round(min(hours.measured, hours.held), 4),
+                used=round(min(hours.used, hours.held), 4) if hours.measured else None,
+            )
+            for (name, kind), hours in self.by_name.items()
+        ]
+        return sorted(rows, key=lambda row: (row.kind != GPU, row.kind, -row.held, row.name))
+
+
+def usage_report(query: UsageQuery) -> Report:
+    """Call it in one reading of the database, or a job that ends meanwhile may count twice or not at all."""
+    report, sums = Report(), (Sum("total"), Sum("measured"), Sum("busy"))
+    ledger = Usage.objects.filter(day__range=(query.first_day, query.last_day)).exclude(
+        resource__in=(CPU, MEMORY)
+    )
+    for name, kind, *figures in ledger.values_list(_NAME_IN_LEDGER[query.by], "resource").annotate(*sums):
+        report.by_name[name, kind].add(*figures)
+    for day, *figures in ledger.filter(resource=GPU).values_list("day").annotate(*sums):
+        report.gpus_by_day[day].add(*figures)
+    for name, kind, day, held in _held_now(query):
+        report.by_name[name, kind].add(held)
+        if kind == GPU:
+            report.gpus_by_day[day].add(held)
+    return report
+
+
+def _held_now(query: UsageQuery) -> Iterator[tuple[str, str, date, float]]:
+    now, live = timezone.now(), live_allocations().exclude(device=None)
+    groups = live.values_list(_NAME_IN_ALLOCATIONS[query.by], "resource", "taken_at").annotate(Sum("amount"))
+    begun: defaultdict[tuple[str, str, date], list[float]] = defaultdict(lambda: [0, 0])
+    for name, kind, taken_at, amount in groups:
+        sums = begun[name, kind, taken_at.date()]
+        sums[0] += amount
+        sums[1] += amount * taken_at.timestamp()
+    for (name, kind, first), (amount, weighted_start) in begun.items():
+        day = max(first, query.first_day)
+        while day <= min(query.last_day, now.date()):
+            midnight = end_of(day).timestamp()
+            start = weighted_start / amount if day == first else midnight - 86400
+            yield name, kind, day, amount * max(min(midnight, now.timestamp()) - start, 0)
+            day += timedelta(days=1)

@@ -1,0 +1,107 @@
+"""GPU readings from dcgm-exporter's Prometheus text."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from math import isfinite
+from typing import NamedTuple
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+from muster.specs.quantities import MIB
+from muster.submitters.readings import DeviceReading, Readings, fault_of_xid
+
+TIMEOUT_SECONDS = 3
+AT_ONCE = 32
+EACH_NODE = "{node}"
+_PREFIX = "DCGM_FI_DEV_"
+
+Gpus = Mapping[str, Sequence[str]]
+"""For each node, the addresses of its GPUs."""
+
+
+class _Card(NamedTuple):
+    host: str
+    number: str
+    uuid: str
+
+
+def scrape(urls: Sequence[str], gpus: Gpus) -> Readings:
+    """One exporter that is down costs only its own readings."""
+    sources = [
+        (url.replace(EACH_NODE, node), node) for url in urls for node in (gpus if EACH_NODE in url else [""])
+    ]
+    inventory = _Inventory(gpus)
+    # Exporters are on the cluster's own network, which a proxy from the environment would not reach.
+    with httpx.Client(timeout=TIMEOUT_SECONDS, trust_env=False) as http, ThreadPoolExecutor(AT_ONCE) as pool:
+        found = list(pool.map(lambda source: _read(http, source[0], source[1], inventory), sources))
+    return Readings(
+        devices=[reading for one in found for reading in one.devices],
+        problems=[problem for one in found for problem in one.problems],
+    )
+
+
+class _Inventory:
+    def __init__(self, gpus: Gpus) -> None:
+        self._gpus = gpus
+        self._owners = defaultdict(list)
+        for node, addresses in gpus.items():
+            for address in addresses:
+                self._owners[address].append(node)
+
+    def locate(self, card: _Card, asked_node: str) -> tuple[str, str] | None:
+        """By UUID; or, for declared GPUs, by the host's name and the card's index."""
+        if owners := self._owners.get(card.uuid):
+            return owners[0], card.uuid
+        node = asked_node or next(
+            (n for n in (card.host, card.host.partition(".")[0]) if n in self._gpus), ""
+        )
+        return (node, card.number) if card.number in self._gpus.get(node, ()) else None
+
+
+def _read(http: httpx.Client, url: str, node: str, inventory: _Inventory) -> Readings:
+    address = url.partition("://")[2].rpartition("@")[2]
+    try:
+        response = http.get(url)
+        if not response.is_success:
+            return Readings(problems=[f"{address} answered with status {response.status_code}."])
+        cards = _parse(response.text)
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        return Readings(problems=[f"{address} cannot be reached: {str(error).rstrip('.')}."])
+    except (ValueError, IndexError):
+        return Readings(problems=[f"{address} did not answer with Prometheus metrics."])
+    places = {card: place for card in cards if (place := inventory.locate(card, node))}
+    if not places:
+        hosts = ", ".join(sorted({card.host for card in cards})[:3])
+        why = f"GPUs of {hosts}, which is no node of the cluster" if hosts else "no GPUs"
+        return Readings(problems=[f"{address} reports {why}."])
+    return Readings(devices=[_reading(*place, cards[card]) for card, place in places.items()])
+
+
+def _parse(text: str) -> dict[_Card, dict[str, float]]:
+    cards: defaultdict[_Card, dict[str, float]] = defaultdict(dict)
+    for family in text_string_to_metric_families(text):
+        for name, labels, value, *_ in family.samples:
+            # Under MIG the values are a slice's, not the card's.
+            if name.startswith(_PREFIX) and "GPU_I_ID" not in labels and isfinite(value):
+                host = labels.get("hostname") or labels.get("Hostname", "")
+                card = _Card(host, labels.get("gpu", ""), labels.get("UUID", ""))
+                cards[card][name.removeprefix(_PREFIX)] = value
+    return cards
+
+
+def _reading(node: str, address: str, values: Mapping[str, float]) -> DeviceReading:
+    used, free, utilization = values.get("FB_USED"), values.get("FB_FREE"), values.get("GPU_UTIL", -1)
+    total = None if used is None or free is None else used + free + values.get("FB_RESERVED", 0)
+    remap = "it failed to remap a bad row of memory" if values.get("ROW_REMAP_FAILURE") else ""
+    return DeviceReading(
+        node=node,
+        address=address,
+        utilization=utilization if 0 <= utilization <= 100 else None,
+        memory_used=None if used is None else int(used * MIB),
+        memory_total=None if total is None else int(total * MIB),
+        power=values.get("POWER_USAGE"),
+        temperature=values.get("GPU_TEMP"),
+        fault=remap or fault_of_xid(int(values.get("XID_ERRORS", 0))),
+    )

@@ -1,0 +1,1 @@
+"""`muster demo`: a simulated cluster, its teams, and what they submit."""

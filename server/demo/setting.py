@@ -1,0 +1,66 @@
+"""The demo's cluster, teams and queues."""
+
+from accounts.documents import NewUser
+from accounts.models import User
+from accounts.users import create_user
+from control.quotas import replace_tree
+
+CLUSTERS = {
+    "clusters": [
+        {
+            "name": "demo",
+            "submitter": "simulated",
+            "sample_interval": 2,
+            "per_gpu": {"cpu": 8, "memory": "64Gi"},
+            "nodes": [
+                {
+                    "name": "h100",
+                    "count": 3,
+                    "gpu_model": "H100",
+                    "resources": {"gpu": 8, "cpu": 96, "memory": "1Ti"},
+                },
+                {
+                    "name": "a100",
+                    "count": 2,
+                    "gpu_model": "A100",
+                    "resources": {"gpu": 8, "cpu": 96, "memory": "1Ti"},
+                },
+                {
+                    "name": "l4",
+                    "count": 2,
+                    "gpu_model": "L4",
+                    "resources": {"gpu": 4, "cpu": 48, "memory": "512Gi"},
+                },
+            ],
+        }
+    ]
+}
+_QUEUES = [
+    {
+        "name": "research",
+        "max": {"gpu": 44},
+        "admins": ["@leads"],
+        "queues": [
+            {"name": "vision", "guaranteed": {"gpu": 8}, "max": {"gpu": 32}},
+            {"name": "language", "guaranteed": {"gpu": 16}, "weight": 2},
+        ],
+    },
+    {"name": "speech", "guaranteed": {"gpu": 16}, "max": {"gpu": 24}},
+    {"name": "students", "max": {"gpu": 8}, "user_max": {"gpu": 4}, "idle_timeout": "45s"},
+]
+TEAMS = {
+    "vision-1": "research.vision",
+    "vision-2": "research.vision",
+    "language-1": "research.language",
+    "speech-1": "speech",
+    "student-1": "students",
+    "student-2": "students",
+}
+
+
+def set_up(admin: User) -> dict[str, User]:
+    replace_tree({"queues": _QUEUES}, actor=admin)
+    groups = {
+        name: [queue.rpartition(".")[2], *["leads"] * (name == "vision-1")] for name, queue in TEAMS.items()
+    }
+    return {name: create_user(NewUser(username=name, groups=groups[name]), actor=admin) for name in TEAMS}

@@ -1,0 +1,120 @@
+"""What the demo's teams submit. These are ordinary jobs: all that follows is the scheduler's own doing."""
+
+import logging
+import random
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import count
+from typing import Any, NamedTuple
+
+from django.db import connection
+
+from accounts.models import User
+from control.submit import submit
+from jobs.models import Job
+from jobs.states import WAITING
+from muster.specs.errors import Refusal
+from muster.submitters.simulated_readings import LEVEL_VARIABLE
+from server.demo.setting import TEAMS
+
+ROUND_SECONDS = 150
+# A visitor may drain every node, and the line must not grow for ever then.
+MOST_WAITING = 30
+_FAILURE = "echo 'RuntimeError: CUDA out of memory. Tried to allocate 2.00 GiB'; exit 1"
+
+logger = logging.getLogger(__name__)
+
+
+class Cue(NamedTuple):
+    at: float
+    user: str
+    name: str
+    model: str
+    tasks: int
+    gpus: float
+    seconds: int
+    ending: str = "echo done"
+    utilization: int | None = None
+
+    def document(self) -> dict[str, Any]:
+        steps = range(1, self.seconds // 5 + 1)
+        lines = [f"sleep 5; echo 'step {100 * step}  loss {2.4 / step**0.5:.3f}'" for step in steps]
+        worker = {"replicas": self.tasks, "resources": {"gpu": self.gpus}, "gpu_model": self.model}
+        return {
+            "name": self.name,
+            "queue": TEAMS[self.user],
+            "command": "\n".join(["echo 'loading the data'", *lines, self.ending]),
+            "env": {} if self.utilization is None else {LEVEL_VARIABLE: self.utilization},
+            "time_limit": self.seconds + 5,
+            "grace": 2,
+            "roles": {"worker": worker},
+        }
+
+
+_STORY = [
+    # On the H100s, a gang has to wait for the whole pool, and short jobs use its room meanwhile.
+    Cue(0, "language-1", "tokenizer-ablation", "H100", 2, 8, 60),
+    Cue(6, "language-1", "pretrain-7b", "H100", 3, 8, 60),
+    Cue(14, "language-1", "eval-checkpoint", "H100", 1, 4, 25),
+    Cue(20, "language-1", "sample-prompts", "H100", 1, 2, 20),
+    # On the A100s, vision borrows, until speech wants what it is guaranteed.
+    Cue(0, "vision-1", "segment-large", "A100", 1, 8, 130),
+    Cue(1, "vision-2", "detect-sweep", "A100", 2, 4, 70),
+    Cue(30, "speech-1", "transcribe-v3", "A100", 1, 8, 35),
+    # On the L4s, a notebook is forgotten, a GPU is shared, and a job fails.
+    Cue(0, "student-1", "notebook", "L4", 1, 2, 140, utilization=0),
+    Cue(2, "student-2", "homework-3", "L4", 1, 0.5, 100, utilization=60),
+    Cue(4, "student-2", "bigger-batch", "L4", 1, 1, 15, _FAILURE),
+]
+
+
+def cues(chance: random.Random) -> Iterator[Cue]:
+    """The story again and again, with small jobs in between."""
+    for start in count(0, ROUND_SECONDS):
+        small = [
+            Cue(
+                at,
+                chance.choice(["speech-1", "student-2"]),
+                f"probe-{start + at}",
+                "L4",
+                1,
+                chance.choice([1, 1, 2]),
+                chance.choice([10, 20, 30]),
+            )
+            for at in range(3, ROUND_SECONDS, 12)
+        ]
+        yield from (
+            cue._replace(at=start + cue.at) for cue in sorted([*_STORY, *small], key=lambda cue: cue.at)
+        )
+
+
+def play(cue: Cue, users: Mapping[str, User]) -> None:
+    try:
+        if Job.objects.filter(state__in=WAITING).count() < MOST_WAITING:
+            submit(cue.document(), users[cue.user])
+    except Refusal as refusal:
+        logger.warning("The demo's job %s was refused: %s", cue.name, refusal)
+
+
+@contextmanager
+def traffic(users: Mapping[str, User]) -> Iterator[None]:
+    stopping = threading.Event()
+
+    def run() -> None:
+        began = time.monotonic()
+        for cue in cues(random.Random(0)):
+            # After a laptop's sleep, or a long stall, the story goes on from where it was.
+            began += max(time.monotonic() - began - cue.at - 5, 0)
+            if stopping.wait(began + cue.at - time.monotonic()):
+                break
+            play(cue, users)
+        connection.close()
+
+    (thread := threading.Thread(target=run, name="traffic", daemon=True)).start()
+    try:
+        yield
+    finally:
+        stopping.set()
+        thread.join()

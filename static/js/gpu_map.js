@@ -1,0 +1,26 @@
+// Pointing at a cell, or focusing it, lights its whole gang and spells the cell out.
+import "./cells.js";
+import { updates } from "./live.js";
+
+const region = document.getElementById("live");
+const detail = document.getElementById("cell-detail");
+let chosen = null;
+
+function show() {
+  const cell = chosen?.isConnected ? chosen : null;
+  const jobs = cell?.dataset.jobs?.split(" ") ?? [];
+  for (const one of region.querySelectorAll("[data-jobs]")) {
+    one.classList.toggle("lit", one.dataset.jobs.split(" ").some((job) => jobs.includes(job)));
+  }
+  detail.textContent = cell?.ariaLabel ?? "";
+  detail.hidden = !cell;
+}
+
+function choose(event) {
+  const focused = document.activeElement.closest("[data-cell]");
+  chosen = event.type === "focusout" ? null : (event.target.closest("[data-cell]") ?? focused);
+  show();
+}
+
+for (const type of ["pointerover", "pointerleave", "focusin", "focusout"]) region.addEventListener(type, choose);
+updates.addEventListener("page", show);

@@ -1,0 +1,30 @@
+// Choosing jobs to cancel, and rows that hold still while they are in use.
+import { extraHeaders, refetch, updates } from "./live.js";
+
+const region = document.getElementById("live");
+const cancel = document.getElementById("cancel-chosen");
+const boxes = () => [...region.querySelectorAll("[name=job]")];
+
+function showChoice() {
+  const count = boxes().filter((box) => box.checked).length;
+  cancel.hidden = !count;
+  cancel.textContent = `Cancel ${count} job${count === 1 ? "" : "s"}…`;
+  const all = document.getElementById("choose-all");
+  if (all) Object.assign(all, { checked: count > 0 && count === boxes().length, disabled: !boxes().length });
+}
+
+region.addEventListener("change", (event) => {
+  if (event.target.id === "choose-all") for (const box of boxes()) box.checked = event.target.checked;
+  showChoice();
+});
+updates.addEventListener("page", showChoice);
+showChoice();
+
+updates.addEventListener("refetching", () => {
+  const inUse = region.querySelector("tbody:hover, tbody:focus-within, [name=job]:checked");
+  const rows = inUse ? [...region.querySelectorAll("[data-row]")] : [];
+  extraHeaders["Muster-Rows"] = rows.map((row) => row.dataset.row).join(",");
+});
+for (const leaving of ["pointerleave", "focusout"]) {
+  region.addEventListener(leaving, () => extraHeaders["Muster-Rows"] && refetch());
+}
