@@ -11,7 +11,7 @@ from django.db import models
 from muster.specs import replies
 
 MOST_STEPS = 120
-SIGNIFICANT_DIGITS = 4
+SIGNIFICANT_DIGITS = 6
 
 
 class History(models.Model):

@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 
@@ -25,7 +26,8 @@ IDLE_ROUND_SECONDS = 1
 NODE_SECONDS = 2
 HEARTBEAT_SECONDS = 5
 RETRY_SECONDS = 2
-REPORTS_PER_COMMIT = 50
+# Every other writer waits for the commit.
+SECONDS_PER_COMMIT = 0.04
 
 logger = logging.getLogger(__name__)
 
@@ -107,11 +109,13 @@ class Observer:
 
     def _apply(self, reports: Mapping[Attempt, Report], hold: Hold) -> None:
         applied = {a.pk: report for a, report in reports.items() if self._applied.get(a.pk) == report}
-        news = [attempt for attempt in reports if attempt.pk not in applied]
-        for first in range(0, len(news), REPORTS_PER_COMMIT):
+        news = deque(attempt for attempt in reports if attempt.pk not in applied)
+        while news:
             with transaction.atomic():
                 hold.renew()
-                for attempt in news[first : first + REPORTS_PER_COMMIT]:
+                until = time.monotonic() + SECONDS_PER_COMMIT
+                while news and time.monotonic() < until:
+                    attempt = news.popleft()
                     try:
                         with transaction.atomic():
                             apply_report(attempt.job_id, attempt.pk, reports[attempt])

@@ -15,7 +15,7 @@ from clusters.faults import faulty_devices
 from clusters.models import Device, Node
 from control.census import last_census
 from control.inventory import describe_nodes, present_nodes, set_drained
-from dashboard.pages import from_url, page, render_live
+from dashboard.pages import from_url, page, render_live, shared_among
 from jobs.idleness import IDLE_BELOW_PERCENT
 from jobs.models import Job
 from jobs.usage import live_allocations
@@ -63,6 +63,7 @@ class Cell:
 
 
 @page
+@shared_among(lambda user: user.is_superuser)
 def gpu_map(request: HttpRequest, user: User) -> HttpResponse:
     filters, census = from_url(request, MapFilters), last_census()
     shown = Paginator(filters.matching(), NODES_ON_A_PAGE).get_page(request.GET.get("page"))

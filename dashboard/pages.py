@@ -1,11 +1,14 @@
 """What every page shares."""
 
+import hashlib
+import time
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar
 
 from django.conf import settings
 from django.contrib.auth.views import redirect_to_login
+from django.core.cache import cache
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
 from django.shortcuts import render
 from django.views.decorators.cache import never_cache
@@ -16,9 +19,14 @@ from muster.specs.document import Document
 from muster.specs.errors import Refusal
 
 Query = TypeVar("Query", bound=Document)
+View = Callable[..., HttpResponseBase]
+
+ARRIVED = "muster.arrived"
+"""In a refetch's ASGI scope: when it joined the line."""
+SECONDS_SHARED = 30
 
 
-def page(view: Callable[..., HttpResponseBase]) -> Callable[..., HttpResponseBase]:
+def page(view: View) -> View:
     """The view gets the signed-in user after the request, and a refusal becomes a page."""
 
     @wraps(view)
@@ -45,6 +53,29 @@ def is_refetch(request: HttpRequest) -> bool:
 def render_live(request: HttpRequest, template: str, context: dict[str, Any]) -> HttpResponse:
     """One URL serves the page, or only its live part."""
     return render(request, f"{template}#live" if is_refetch(request) else template, context)
+
+
+def shared_among(audience: Callable[[User], object]) -> Callable[[View], View]:
+    """Refetches that wait in line take what was rendered for the same audience after they arrived."""
+
+    def decorate(view: View) -> View:
+        @wraps(view)
+        def sharing(request: HttpRequest, user: User) -> HttpResponseBase:
+            arrived = getattr(request, "scope", {}).get(ARRIVED)
+            if not arrived or request.method != "GET" or not is_refetch(request):
+                return view(request, user)
+            key = hashlib.sha256(repr((request.get_full_path(), audience(user))).encode()).hexdigest()
+            began, content = cache.get(key, (0, b""))
+            if began >= arrived:
+                return HttpResponse(content)
+            began, response = time.monotonic(), view(request, user)
+            if isinstance(response, HttpResponse) and response.status_code == 200:
+                cache.set(key, (began, response.content), SECONDS_SHARED)
+            return response
+
+        return sharing
+
+    return decorate
 
 
 def from_url(request: HttpRequest, model: type[Query]) -> Query:

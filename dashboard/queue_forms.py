@@ -11,6 +11,7 @@ from muster.specs.errors import Malformed
 from muster.specs.quantities import CPU, GPU, MEMORY
 from muster.specs.queue_rules import QUOTA_KEYS
 from muster.specs.typed import as_typed
+from muster.specs.wording import describe_setting
 
 QUOTA_LABELS = dict(zip(QUOTA_KEYS, ("Guaranteed", "Max", "Max for each user"), strict=True))
 # No resource can have this name.
@@ -60,7 +61,7 @@ class QueueForm(TextForm):
             elif key in _LISTS:
                 texts[key] = ", ".join(value) or _NOBODY
             else:
-                texts[key] = str(value).lower() if isinstance(value, bool) else str(value)
+                texts[key] = describe_setting("", value)
         return cls(texts | {"base": json.dumps(texts)})
 
     def amount_rows(self) -> list[tuple[str, Sequence[forms.BoundField]]]:

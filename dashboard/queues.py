@@ -10,7 +10,7 @@ from django.shortcuts import redirect, render
 from accounts.models import User
 from control import queue_file
 from control.census import last_census
-from dashboard.pages import from_url, is_refetch, page, render_live
+from dashboard.pages import from_url, is_refetch, page, render_live, shared_among
 from dashboard.queue_editor import MOST_CHANGES_LISTED, Editor, Intent
 from dashboard.queue_rows import queue_rows, resources_in
 from muster.specs import replies
@@ -20,14 +20,24 @@ from muster.specs.queue_paths import ROOT, parent_of
 from muster.specs.typed import as_typed
 from queues.edits import describe_change
 from queues.models import QueueChange, Revision
-from queues.tree import QueueTree
+from queues.tree import QueueTree, queues_with_admins
 
 QUEUES_ON_A_PAGE = 100
 LATEST_REVISIONS = 3
 REVISIONS_ON_A_PAGE = 25
 
 
+def _rights(user: User) -> object:
+    named = (
+        path
+        for path, queue in queues_with_admins().items()
+        if user.principals.intersection(queue.settings.admins)
+    )
+    return user.is_superuser or sorted(named)
+
+
 @page
+@shared_among(_rights)
 def queues_page(request: HttpRequest, user: User) -> HttpResponse:
     tree = QueueTree.load()
     edits = from_url(request, Intent) != Intent() and not (is_refetch(request) and request.method == "GET")
@@ -69,20 +79,17 @@ def _table(request: HttpRequest, user: User, tree: QueueTree) -> dict[str, objec
         "may_edit": tree.has_admin(user),
         "in_file": bool(settings.MUSTER_QUEUES),
         "file_problem": queue_file.problem() if settings.MUSTER_QUEUES and user.is_superuser else "",
-        "revisions": _revisions(Revision.objects.order_by("-number")[:LATEST_REVISIONS]),
+        "revisions": _revisions(Revision.objects.order_by("-number")[:LATEST_REVISIONS], 2),
     }
 
 
-def _revisions(revisions: Iterable[Revision]) -> list[tuple[list[replies.QueueChange], int]]:
+def _revisions(revisions: Iterable[Revision], most: int) -> list[tuple[list[replies.QueueChange], int]]:
     """Each with its first changes, and how many more it has."""
     changes = QueueChange.objects.filter(revision__in=list(revisions)).select_related("revision__actor")
     groups = (
         list(some) for _, some in groupby(changes.order_by("-revision", "pk"), lambda one: one.revision_id)
     )
-    return [
-        (list(map(describe_change, some[:MOST_CHANGES_LISTED])), len(some[MOST_CHANGES_LISTED:]))
-        for some in groups
-    ]
+    return [(list(map(describe_change, some[:most])), len(some[most:])) for some in groups]
 
 
 @page
@@ -92,7 +99,9 @@ def change_log(request: HttpRequest, user: User) -> HttpResponse:
     )
     may_edit = QueueTree.load().has_admin(user)
     return render_live(
-        request, "queues/log.html", {"page": shown, "revisions": _revisions(shown), "may_edit": may_edit}
+        request,
+        "queues/log.html",
+        {"page": shown, "revisions": _revisions(shown, MOST_CHANGES_LISTED), "may_edit": may_edit},
     )
 
 

@@ -8,7 +8,7 @@ from clusters.faults import faulty_devices
 from control.health import down_nodes, outages, run_checks
 from control.world import one_reading
 from dashboard.charts import days_chart, percent
-from dashboard.pages import from_url, page, render_live
+from dashboard.pages import from_url, page, render_live, shared_among
 from jobs.report import UsageQuery, usage_report
 from muster.specs.errors import Refusal
 
@@ -16,6 +16,7 @@ ROWS = 50
 
 
 @page
+@shared_among(lambda user: "everyone")
 def usage_page(request: HttpRequest, user: User) -> HttpResponse:
     try:
         query, problem = from_url(request, UsageQuery), ""

@@ -8,10 +8,10 @@ from jobs.states import BACKFILL, Move
 # Without a bound, a long history in which none of these happened would be read to its start.
 LATEST_EVENTS = 2000
 LABELS = {
-    Move.RESERVE.value: "Reserved",
-    Move.PLACE.value: "Backfilled",
-    "preempting": "Preempted",
-    Move.FAIL.value: "Failed",
+    Move.RESERVE.value: "Reservation",
+    Move.PLACE.value: "Backfill",
+    "preempting": "Preemption",
+    Move.FAIL.value: "Failure",
     "idle": "Idle",
 }
 

@@ -6,8 +6,8 @@ from django.core.handlers.asgi import ASGIHandler
 
 from dashboard.sockets import PageSocket
 from server.body_limit import limit_body
-from server.refetch_lane import RefetchLane
+from server.right_of_way import RightOfWay
 
 application = ProtocolTypeRouter(
-    {"http": RefetchLane(limit_body(ASGIHandler())), "websocket": CookieMiddleware(PageSocket.as_asgi())}
+    {"http": RightOfWay(limit_body(ASGIHandler())), "websocket": CookieMiddleware(PageSocket.as_asgi())}
 )

@@ -1,9 +1,10 @@
 """What `muster up` does once it holds its folder and its port. Import it after `django.setup()`."""
 
-import logging
+import logging.config
 import os
 import signal
 import socket
+import sys
 import time
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -53,7 +54,8 @@ def serve_demo(listener: socket.socket, url: str) -> None:
     configure.configure_clusters(setting.CLUSTERS)
     admin = configure.ensure_admin_and_queue()
     # A line for each step of each job would scroll the link away.
-    logging.getLogger("jobs").setLevel(logging.WARNING)
+    settings.LOGGING["loggers"]["jobs"]["level"] = "WARNING"  # type: ignore[index]
+    logging.config.dictConfig(settings.LOGGING)
     about = "All of it is simulated. Ctrl-C stops the demo, and removes its data."
     _run(listener, url, admin, traffic(setting.set_up(admin)), about)
 
@@ -75,6 +77,8 @@ def _run(
         )
     )
     _stop_on_signals(web)
+    # After each query a request waits for a busy thread to be interrupted: by default, up to 5 ms.
+    sys.setswitchinterval(0.001)
     with background_work(), announced(url, token_file):
         _await_first_reports()
         scheduling.run_passes()

@@ -116,6 +116,8 @@ def describe_setting(key: str, value: Any) -> str:
             + ", ".join(f"{name}: {describe_figure(name, value[name])}" for name in devices_first(value))
             + "}"
         )
+    if isinstance(value, float):
+        return f"{value:.12g}"
     if isinstance(value, list):
         return f"[{', '.join(value)}]"
     return "unset" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

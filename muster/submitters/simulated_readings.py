@@ -37,7 +37,7 @@ def made_up(
         part = (load["level"] or 0) / 100 * (1 + 0.05 * sin(now / 9 + phase) + 0.03 * sin(now / 2.3 + phase))
         for address in load["gpus"]:
             share, card = min(size[GPU] / WHOLE, 1), (load["node"], address)
-            busy[card] += part * share
+            busy[card] += part * share * (1 - crc32(f"{key}{address}".encode()) % 6 / 100)
             held[card] += share * (0.45 + phase / 250)
             silent |= {card} if load["level"] is None else set()
         cpu, memory = size.get(CPU, 0) / WHOLE * part * 0.7, int(size.get(MEMORY, 0) * (0.4 + phase / 300))

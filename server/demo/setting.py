@@ -38,7 +38,6 @@ CLUSTERS = {
 _QUEUES = [
     {
         "name": "research",
-        "max": {"gpu": 44},
         "admins": ["@leads"],
         "queues": [
             {"name": "vision", "guaranteed": {"gpu": 8}, "max": {"gpu": 32}},
@@ -47,6 +46,7 @@ _QUEUES = [
     },
     {"name": "speech", "guaranteed": {"gpu": 16}, "max": {"gpu": 24}},
     {"name": "students", "max": {"gpu": 8}, "user_max": {"gpu": 4}, "idle_timeout": "45s"},
+    {"name": "default", "max": {"gpu": 8}},
 ]
 TEAMS = {
     "vision-1": "research.vision",

@@ -12,7 +12,7 @@ function show() {
   for (const one of region.querySelectorAll("[data-jobs]")) {
     one.classList.toggle("lit", one.dataset.jobs.split(" ").some((job) => jobs.includes(job)));
   }
-  detail.textContent = cell?.ariaLabel ?? "";
+  detail.textContent = cell?.querySelector(".offscreen").textContent ?? "";
   detail.hidden = !cell;
 }
 

@@ -1,0 +1,59 @@
+"""How pages bear a large pool with a long history, and how the server bears many open pages."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from benchmarks.crowd import measure_burst
+from benchmarks.processes import in_own_process
+
+SMALL, LARGE = (100, 1000), (1000, 100_000)
+OPEN_PAGES, CHANGES = 200, 1000
+
+
+def measure_size(nodes: int, past: int) -> dict[str, Any]:
+    with TemporaryDirectory(prefix="muster-benchmark-") as folder:
+        print(f"Filling a pool of {nodes:,} nodes and {past:,} past jobs.", file=sys.stderr)
+        size = in_own_process("long_history", Path(folder), "fill", str(nodes), str(past))
+        return {"size": size, **in_own_process("long_history", Path(folder), "measure")}
+
+
+def compare(small: dict[str, Any], large: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: {
+            "ratio": round(large[name]["ms"] / one["ms"], 2),
+            "ms": [one["ms"], large[name]["ms"]],
+            "queries": [one["queries"], large[name]["queries"]],
+        }
+        for name, one in small.items()
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.pages", description=__doc__)
+    parser.add_argument("--only", choices=["sizes", "burst"])
+    only, figures = parser.parse_args().only, dict[str, Any]()
+    if only != "burst":
+        small, large = measure_size(*SMALL), measure_size(*LARGE)
+        pages = compare(small["pages"], large["pages"])
+        figures |= {
+            "worst_page_ratio": max(page["ratio"] for page in pages.values()),
+            "pages_with_more_queries": [
+                name for name, page in pages.items() if page["queries"][1] > page["queries"][0]
+            ],
+            "sizes": [small["size"], large["size"]],
+            "pages": pages,
+            "planned": compare(small["planned"], large["planned"]),
+        }
+    if only != "sizes":
+        print(f"Opening {OPEN_PAGES} pages.", file=sys.stderr)
+        with TemporaryDirectory(prefix="muster-benchmark-") as folder:
+            figures["burst"] = measure_burst(Path(folder), SMALL[0], OPEN_PAGES, CHANGES)
+    print(json.dumps(figures))
+
+
+if __name__ == "__main__":
+    main()
