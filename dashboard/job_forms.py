@@ -113,6 +113,10 @@ class JobForm(TextForm):
         return bool(self.texts(self.ADVANCED) or self.errors.keys() & self.ADVANCED)
 
     def document(self) -> dict[str, Any]:
+        if self.roles[0].add_prefix("name") not in self.data:
+            raise Malformed.at(
+                "", "This form is from an older Muster. Check its resources, and submit again."
+            )
         job: dict[str, Any] = self.texts((*_PLAIN, *_LIMITS))
         job |= {"env": variables} if (variables := _variables(self.text("env"))) else {}
         roles: dict[str, Any] = {}
