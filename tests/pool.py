@@ -15,6 +15,7 @@ from control import configure, driver, scheduling
 from control.backends import submitter_for
 from control.invariants import violations
 from control.observer import Observer
+from control.sampler import Sampler
 from jobs.models import Event
 from tests.waiting import eventually
 
@@ -83,6 +84,7 @@ class Pool:
         configure.configure_clusters({"clusters": list(clusters)})
         configure.take_over()
         self.observers = [Observer(cluster) for cluster in Cluster.objects.filter(active=True)]
+        self.samplers = [Sampler(cluster) for cluster in Cluster.objects.filter(active=True)]
         self.observe()
 
     @property
@@ -106,6 +108,18 @@ class Pool:
     def observe(self):
         for observer in self.observers:
             observer.look()
+
+    def sample(self):
+        for sampler in self.samplers:
+            sampler.sample()
+
+    def sample_for(self, clock, minutes):
+        """Let time pass, with a reading at the start and after each minute."""
+        self.sample()
+        for _ in range(minutes):
+            clock.advance("1m")
+            self.sample()
+        self.settle()
 
     def step(self):
         for stage in (self.schedule, self.drive, self.observe):

@@ -1,12 +1,13 @@
 import gzip
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from benchmarks import plan
+from benchmarks import crowd, pages, plan
 
 NODES = "sn,cpu_milli,memory_mib,gpu,model\nx,8000,1024,5,T4\ny,8000,1024,5,A100\n"
 TASKS = "cpu_milli,memory_mib,num_gpu,gpu_milli,gpu_spec\n100,1,1,500,{models}\n"
@@ -60,3 +61,18 @@ def test_the_pass_that_is_timed_starts_jobs_from_a_long_queue():
     assert figures["waiting"] == 1000
     assert figures["starts"] > 0
     assert figures["peak_mib"] > 0
+
+
+@pytest.mark.slow
+def test_every_page_that_is_timed_answers_with_a_history():
+    figures = pages.measure_size(20, 500)
+    assert figures["size"]["past"] == 500
+    assert all(page["queries"] for part in ("pages", "planned") for page in figures[part].values())
+
+
+@pytest.mark.slow
+def test_the_open_pages_of_a_burst_do_refetch(tmp_path, needs):
+    needs(os.environ.get("CHROMIUM", "chromium"), "Install chromium, or set CHROMIUM to its path.")
+    figures = crowd.measure_burst(tmp_path, nodes=20, pages=4, changes=40)
+    assert (figures["pages_open"], figures["refetches_of_hidden_tabs"]) == (4, 0)
+    assert min(figures["refetches"], figures["refetches_of_shown_tabs"]) > 0

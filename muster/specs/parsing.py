@@ -90,7 +90,9 @@ class _TextDumper(yaml.SafeDumper):
 
     def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
         tag = tag if tag == _NULL else "tag:yaml.org,2002:str"
-        return super().represent_scalar(tag, value, "|" if "\n" in value else style)
+        # YAML takes these for line breaks, unless they are escaped.
+        style = '"' if re.search("[\x85\u2028\u2029]", value) else "|" if "\n" in value else style
+        return super().represent_scalar(tag, value, style)
 
     def ignore_aliases(self, data: Any) -> bool:
         return True

@@ -99,6 +99,14 @@ class SubmitterContract:
             assert set(node.capacity) == {"cpu", "memory"}
             assert len({(device.kind, device.address) for device in node.devices}) == len(node.devices)
 
+    def test_readings_are_of_its_own_devices_and_tasks(self, harness: Harness) -> None:
+        harness.until_started(key := harness.start("sleep 600").gang.key)
+        readings, nodes = harness.submitter.usage(), harness.submitter.nodes()
+        devices = {(node.name, one.kind, one.address) for node in nodes for one in node.devices}
+        assert {(one.node, one.kind, one.address) for one in readings.devices if not one.fault} <= devices
+        assert all(0 <= (one.utilization or 0) <= 100 for one in readings.devices)
+        assert {(one.key, one.task) for one in readings.tasks} <= {(key, "w-0")}
+
     def test_every_task_is_listed_as_soon_as_start_returns(self, harness: Harness) -> None:
         key = harness.start("sleep 600", replicas=3).gang.key
         assert set(harness.submitter.observe()[key]) == {"w-0", "w-1", "w-2"}

@@ -17,7 +17,7 @@ def sign_in(username="ada", password=PASSWORD, address="127.0.0.1", **extra):
 def test_a_password_signs_in_and_returns_only_to_this_site(pool):
     pool.user("ada", password=PASSWORD)
     assert sign_in(next="/submit/").url == "/submit/"
-    assert sign_in(next="https://elsewhere.example/").url == "/jobs/"
+    assert sign_in(next="https://elsewhere.example/").url == "/"
 
 
 @pytest.mark.parametrize("password", ["admin", "", "!"])
@@ -40,7 +40,7 @@ def test_a_link_signs_in_once(pool):
         link = pool.admin.ok("POST", "users/admin/sign-in-link/")["url"]
         assert Client().head(link).status_code == 405
         assert Client().get(link[:-2] + "x/").status_code == 403
-        assert Client().get(link, follow=True).request["PATH_INFO"] == "/jobs/"
+        assert Client().get(link, follow=True).request["PATH_INFO"] == "/"
         assert "has been used" in Client().get(link).text
 
 

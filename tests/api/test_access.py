@@ -22,6 +22,9 @@ ROUTES = [
     ("POST", "jobs/preview/", job(queue="team.a"), TEAM),
     ("POST", "jobs/<int:job_id>/hold/", None, MANAGERS),
     ("POST", "jobs/<int:job_id>/release/", None, MANAGERS),
+    ("POST", "jobs/<int:job_id>/extend/", None, MANAGERS),
+    ("GET", "jobs/<int:job_id>/usage/", None, SIGNED_IN),
+    ("GET", "usage/", None, SIGNED_IN),
     ("PATCH", "jobs/<int:job_id>/", {"priority": 3}, ADMINS),
     ("POST", "nodes/<str:name>/drain/", None, SITE_ADMIN),
     ("POST", "nodes/<str:name>/resume/", None, SITE_ADMIN),
@@ -71,6 +74,8 @@ def test_every_route_is_in_the_table():
 )
 def test_who_may_call_what(pool, people, method, route, body, allowed):
     route = route.replace("<int:job_id>", str(people["owner"].submit(job())))
+    if route.endswith("extend/"):
+        pool.settle()
     route = route.replace("<str:name>", "n-0")
     for node in ("n-0", "n-1"):
         pool.admin.ok("POST", f"nodes/{node}/drain/")
@@ -95,8 +100,12 @@ def test_only_those_who_may_read_the_logs_see_the_spec_and_the_error(pool, peopl
             f"/api/v1/jobs/{job_id}/events/",
             "/jobs/",
             f"/jobs/{job_id}/",
+            f"/jobs/{job_id}/?find=KeyError",
+            f"/submit/?clone={job_id}",
         ]
-        assert ["s3cret" in pages.get(route).text for route in routes] == [name in MANAGERS] * 5, name
+        assert ["s3cret" in pages.get(route).text for route in routes] == [name in MANAGERS] * 7, name
+        assert "s3cret" not in pages.get("/").text or name == "owner"
+        assert pages.get(f"/jobs/{job_id}/log/").status_code == (200 if name in MANAGERS else 403)
     seen = people["teammate"].job(job_id)
     assert (seen["reason"], seen["spec"]) == ("worker-0 exited with code 3.", None)
 

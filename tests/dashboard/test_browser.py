@@ -1,51 +1,16 @@
 """The pages in real Chromium, against a real server."""
 
-import os
 import re
 import signal
-from contextlib import contextmanager
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from tests.dashboard.browser import MARKUP, REFETCHES, open_page, without_reloading
 from tests.documents import job, until
-from tests.waiting import PATIENCE
+from tests.waiting import eventually
 
 pytestmark = pytest.mark.slow
-
-MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script>"
-LOOPBACK_ONLY = [
-    "--no-proxy-server",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-    "--disable-quic",
-]
-# Pages also refetch on a timer. Without that one, whatever changes was pushed.
-NO_POLLING = "{ const every = setInterval; window.setInterval = (work, ms) => ms > 1000 || every(work, ms); }"
-
-
-@pytest.fixture
-def page(needs):
-    chromium = needs(os.environ.get("CHROMIUM", "chromium"), "Install chromium, or set CHROMIUM to its path.")
-    expect.set_options(timeout=PATIENCE * 1000)
-    with (
-        sync_playwright() as playwright,
-        playwright.chromium.launch(executable_path=chromium, args=LOOPBACK_ONLY) as browser,
-    ):
-        page, faults = browser.new_page(), []
-        page.add_init_script(NO_POLLING)
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
-        page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
-        yield page
-        assert faults == []
-
-
-@contextmanager
-def without_reloading(page):
-    expect(page.locator("#connection")).to_have_text("Live")
-    page.evaluate("window.sameDocument = true")
-    yield
-    assert page.evaluate("window.sameDocument")
 
 
 def test_sign_in_submit_and_watch_a_gang_wait_start_print_and_finish(server, page, tmp_path):
@@ -59,14 +24,16 @@ def test_sign_in_submit_and_watch_a_gang_wait_start_print_and_finish(server, pag
     page.get_by_label("Password").fill("correct horse")
     page.get_by_role("button", name="Sign in").click()
     command = f"echo rank $RANK; {until(second_line)}; printf '10%%\\r100%%\\n'; {until(end)}"
-    for label, text in {"Name": "ddp", "Command": command, "Workers": "2", "GPUs each": "8"}.items():
+    for label, text in {"Name": "ddp", "Command": command, "Tasks": "2", "GPUs each": "8"}.items():
         page.get_by_label(label, exact=True).fill(text)
     page.get_by_label("Framework").select_option("pytorch")
+    expect(page.locator("#verdict")).to_contain_text("Can never fit.")
     page.get_by_role("button", name="Submit").click()
     expect(page.get_by_role("alert").first).to_contain_text(
         "needs 16 GPUs, but the queue root.default allows at most 2"
     )
     page.get_by_label("GPUs each").fill("1")
+    expect(page.locator("#verdict")).to_contain_text("Waits. Needs 2 GPUs, and the quota has 1 of 2 left")
     page.get_by_role("button", name="Submit").click()
 
     state, log = page.locator("#job-state"), page.locator("#log")
@@ -80,7 +47,7 @@ def test_sign_in_submit_and_watch_a_gang_wait_start_print_and_finish(server, pag
         expect(log).to_have_text("rank 0\n100%")
         end.touch()
         expect(state).to_have_text("Succeeded")
-    page.get_by_label("Tasks").get_by_role("link", name="worker-1").click()
+    page.get_by_label("Tasks", exact=True).get_by_role("link", name="worker-1").click()
     expect(log).to_have_text("rank 1\n100%")
 
 
@@ -94,7 +61,7 @@ def test_the_printed_link_and_one_click_run_the_example(server, page):
 
 
 def test_names_and_logs_stay_text_and_cancel_asks_first(server, page):
-    page.goto(server.link)
+    open_page(server, page, "/jobs/")
     with without_reloading(page):
         server.client.submit(job(f"echo '{MARKUP}'; sleep 1000", name=MARKUP, gpu=2))
         expect(page.locator("#job-1")).to_contain_text("Running")
@@ -111,7 +78,7 @@ def test_names_and_logs_stay_text_and_cancel_asks_first(server, page):
 
 def test_rows_hold_still_under_the_pointer_and_their_states_stay_live(server, page):
     first = server.client.submit(job())
-    page.goto(server.link)
+    open_page(server, page, "/jobs/")
     rows = page.locator("tbody tr")
     with without_reloading(page):
         rows.first.hover()
@@ -123,7 +90,7 @@ def test_rows_hold_still_under_the_pointer_and_their_states_stay_live(server, pa
         expect(rows).to_have_count(2)
 
 
-def test_a_page_marks_itself_stale_and_catches_up_on_what_it_missed(server, page, tmp_path):
+def test_case_18_a_page_marks_itself_stale_and_catches_up_on_what_it_missed(server, page, tmp_path):
     gate = tmp_path / "gate"
     job_id = server.client.submit(job(f"echo before; {until(gate)}; echo MemoryError; exit 1")).id
     page.goto(server.link)
@@ -143,7 +110,7 @@ def test_a_page_marks_itself_stale_and_catches_up_on_what_it_missed(server, page
 def test_the_yaml_tab_keeps_a_refused_document(server, page):
     page.goto(server.link)
     page.get_by_role("link", name="New job").click()
-    page.get_by_label("YAML").check()
+    page.get_by_role("button", name="YAML").click()
     typed = "name: x\ncommand: echo hi\nroles:\n  w: {replcas: 2}\n"
     page.get_by_label("Job document").fill(typed)
     page.get_by_role("button", name="Submit").click()
@@ -171,3 +138,120 @@ def test_a_waiting_gang_shows_its_placeholders_and_estimate_live_and_can_be_held
     expect(state).to_have_text("Queued")
     page.get_by_role("button", name="Release").click()
     expect(state).to_have_text("Reserving")
+
+
+def test_case_18_a_laptop_that_wakes_shows_the_failure(server, page, tmp_path):
+    gate, asleep = tmp_path / "gate", []
+
+    def relay(socket):
+        upstream = socket.connect_to_server()
+        upstream.on_message(lambda message: asleep or socket.send(message))
+
+    job_id = server.client.submit(job(f"{until(gate)}; echo MemoryError; exit 1")).id
+    page.route_web_socket(re.compile("/ws/"), relay)
+    page.clock.install()
+    open_page(server, page, f"/jobs/{job_id}/")
+    with without_reloading(page):
+        expect(page.locator("#job-state")).to_have_text("Running")
+        asleep.append(True)
+        page.context.set_offline(True)
+        gate.touch()
+        server.reach(job_id, "failed")
+        page.clock.fast_forward("08:00:00")
+        expect(page.locator("#connection")).to_have_text("Reconnecting, last update 480 min ago")
+        expect(page.locator("#job-state")).to_have_text("Running")
+        page.context.set_offline(False)
+        asleep.clear()
+        expect(page.locator("#reason")).to_have_text("worker-0 exited with code 1: MemoryError")
+        expect(page.locator("#connection")).to_have_text("Live")
+
+
+def test_a_live_update_keeps_the_focus_and_what_is_typed(server, page):
+    holder = server.reach(server.client.submit(job(replicas=2, gpu=4)).id, "running")
+    waiting = server.reach(server.client.submit(job(gpu=1)).id, "reserving")
+    open_page(server, page, f"/jobs/{waiting.id}/")
+    page.get_by_role("button", name="Edit").click()
+    limit = page.get_by_label("Time limit in all")
+    limit.press_sequentially("2")
+    with without_reloading(page):
+        server.client.cancel(holder.id)
+        expect(page.locator("#job-state")).to_have_text("Running")
+    expect(limit).to_be_focused()
+    page.keyboard.type("d\n")
+    expect(page.locator(".facts")).to_contain_text("Time limit2d")
+
+
+def test_ticks_stay_through_updates_and_the_jobs_are_cancelled_together(server, page):
+    first, _, third = (server.reach(server.client.submit(job(gpu=2)).id, "running").id for _ in range(3))
+    open_page(server, page, "/jobs/")
+    for job_id in (first, third):
+        page.get_by_label(f"Choose job {job_id}").check()
+    with without_reloading(page):
+        server.client.edit_job(first, {"time_limit": "1h"})
+        server.client.submit(job())
+        expect(page.locator(".pager")).to_contain_text("of 4")
+    page.get_by_role("button", name="Cancel 2 jobs").click()
+    expect(page.get_by_text("which frees 4 GPUs")).to_be_visible()
+    page.get_by_role("button", name="Cancel them").click()
+    page.mouse.move(0, 0)
+    expect(page.locator("tbody .state")).to_have_text(["Running", "Cancelled", "Running", "Cancelled"])
+
+
+def test_a_hidden_tab_fetches_nothing_until_it_shows(server, page):
+    page.add_init_script("window.away = true; Object.defineProperty(document, 'hidden', {get: () => away})")
+    heard = []
+    page.on("websocket", lambda socket: socket.on("framereceived", heard.append))
+    open_page(server, page, "/jobs/")
+    server.client.submit(job())
+    eventually(lambda: page.evaluate("true") and sum("changed" in frame for frame in heard) > 1)
+    assert page.evaluate(REFETCHES) == 0
+    page.evaluate("away = false; document.dispatchEvent(new Event('visibilitychange'))")
+    expect(page.locator("#job-1")).to_contain_text("Running")
+
+
+def test_a_log_is_followed_until_you_scroll_up_and_can_be_searched_and_downloaded(server, page, tmp_path):
+    more = tmp_path / "more"
+    job_id = server.client.submit(job(f"seq 100000; {until(more)}; echo the end; sleep 1000")).id
+    open_page(server, page, f"/jobs/{job_id}/")
+    log, follow = page.locator("#log"), page.get_by_label("Follow")
+    at_end = "view => view.scrollHeight - view.scrollTop - view.clientHeight < 2"
+    expect(log).to_contain_text("100000")
+    assert log.evaluate(at_end)
+    log.evaluate("view => view.scrollTop = 500")
+    expect(follow).not_to_be_checked()
+    more.touch()
+    expect(log).to_contain_text("the end")
+    assert log.evaluate("view => view.scrollTop") == 500
+    follow.check()
+    assert log.evaluate(at_end)
+    expect(page.locator("#task-worker-0")).to_contain_text("MiB")
+    expect(page.get_by_role("img", name=re.compile("^Memory from"))).to_be_visible()
+
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Download").click()
+    assert download.value.suggested_filename == f"job-{job_id}-attempt-1-worker-0.log"
+    assert download.value.path().read_text() == "".join(f"{n}\n" for n in range(1, 100001)) + "the end\n"
+    page.get_by_label("Search the whole log").fill("12345")
+    page.keyboard.press("Enter")
+    expect(page.locator("#matches mark")).to_have_text(["12345"])
+
+
+def test_a_file_becomes_rows_of_roles_and_a_clone_brings_them_back(server, page, tmp_path):
+    (file := tmp_path / "job.yaml").write_text(
+        "name: two\ncommand: echo hi\ngrace: 5s\nroles: {worker: {replicas: 2}}\n"
+    )
+    open_page(server, page, "/submit/")
+    with without_reloading(page):
+        page.get_by_label("Open a file").set_input_files(file)
+        expect(page.get_by_label("Job document")).to_have_value(file.read_text())
+        page.get_by_role("button", name="Form").click()
+        page.get_by_role("button", name="Add a role").click()
+        expect(page.get_by_label("Role", exact=True).last).to_be_focused()
+        page.get_by_label("GPUs each").last.fill("2")
+        expect(page.locator("#cli-call")).to_contain_text("master:\n    resources:\n      gpu: 2")
+        expect(page.locator("#verdict")).to_contain_text("Starts now.")
+    page.keyboard.press("Enter")
+    expect(page.locator("#task-grid a")).to_have_count(3)
+    page.get_by_role("link", name="Clone").click()
+    expect(page.get_by_label("Other keys, as YAML")).to_have_value("grace: 5s\n")
+    expect(page.get_by_label("GPUs each").last).to_have_value("2")

@@ -1,67 +1,33 @@
+from collections import Counter
+
 import pytest
+from django.db import connection
 from django.test import Client
+from django.test.utils import CaptureQueriesContext
 
-from jobs.models import Job
-from tests.documents import job
+from control import health
+from dashboard import job_list
+from tests.documents import cluster, job
 
-FORM = {"nonce": "n", "name": "resnet", "command": "echo a\r\necho b", "replicas": "2", "gpu": "1"}
+PAGES = [
+    "/",
+    "/jobs/",
+    "/jobs/1/",
+    "/submit/",
+    "/gpus/",
+    "/queues/",
+    "/queues/log/",
+    "/usage/",
+    "/health/",
+    "/people/",
+    "/people/admin/",
+    "/account/",
+]
 
 
 @pytest.fixture
 def pages(pool):
     return pool.admin.browser()
-
-
-def test_the_form_becomes_a_job_once_however_often_it_is_sent(pool, pages):
-    form = FORM | {
-        "env": "# rates\r\nLR = 0.1\r\n\r\nexport TAG='a=b c'\r\n",
-        "memory": " 2 GiB ",
-        "time_limit": "2h",
-    }
-    assert pages.post("/submit/", form).url == pages.post("/submit/", form).url
-    spec = pool.admin.job(Job.objects.get().pk)["spec"]
-    assert (spec["command"], spec["env"], spec["time_limit"]) == (
-        "echo a\necho b",
-        {"LR": "0.1", "TAG": "a=b c"},
-        7200,
-    )
-    assert spec["roles"]["worker"]["resources"] == {"gpu": 1, "memory": 2 * 2**30}
-    pages.post("/submit/", form | {"name": "edited"})
-    assert Job.objects.count() == 2
-
-
-@pytest.mark.parametrize(
-    ("field", "typed", "status", "said"),
-    [
-        ("memory", "512m", 400, "Did you mean 512Mi?"),
-        ("replicas", "two", 400, "Write a whole number."),
-        ("gpu", "8", 422, "no node of the cluster lab has more than 4"),
-        ("time_limit", "soon", 400, "is not a duration"),
-        ("env", "LR 0.1", 400, "Write NAME=value"),
-        ("name", "", 400, "This is required."),
-        ("command", " ", 400, "The command is empty."),
-    ],
-)
-def test_an_error_stands_at_its_field_and_what_was_typed_is_kept(pages, field, typed, status, said):
-    response = pages.post("/submit/", FORM | {"workdir": "/keep/me", field: typed})
-    assert response.status_code == status
-    assert said in response.context["form"].errors[field][0]
-    assert typed in response.text
-    assert "/keep/me" in response.text
-    assert not Job.objects.exists()
-
-
-def test_bad_yaml_is_kept_and_stays_text(pages):
-    response = pages.post("/submit/", {"nonce": "n", "yaml": "name: </textarea><b>\nroles: ["})
-    assert (response.status_code, response.context["on_yaml"]) == (400, True)
-    assert "name: &lt;/textarea&gt;&lt;b&gt;" in response.text
-    assert "Line 3" in response.text
-
-
-def test_the_example_runs_for_a_user_with_several_queues_and_no_default(pool):
-    pool.queues({"name": "a"}, {"name": "b"})
-    pool.user("ada").browser().post("/submit/example/", {"nonce": "n"})
-    assert Job.objects.get().queue.path == "root.a"
 
 
 def test_empty_says_which_kind(pool, pages):
@@ -78,18 +44,38 @@ def test_the_job_page_opens_on_the_log_of_the_task_that_failed(pool, pages):
     assert pages.get(f"/jobs/{job_id}/?task=a-0&attempt=x").context["log"]["task"] == "a-0"
 
 
-def test_the_document_on_the_job_page_can_be_submitted_again(pool, pages):
-    first = pool.admin.submit(job("a\nb", memory=1234567890, env={"V": "1.10", "E": ""}, time_limit="90m"))
-    again = pool.admin.submit(pages.get(f"/jobs/{first}/").context["document"])
-    assert pool.admin.job(again)["spec"] == pool.admin.job(first)["spec"]
-
-
-@pytest.mark.parametrize("url", ["/jobs/", "/jobs/{id}/", "/submit/"])
+@pytest.mark.parametrize("url", PAGES)
 def test_pages_need_a_sign_in_and_say_that_the_cluster_is_simulated(pool, pages, url):
-    url = url.format(id=pool.admin.submit(job()))
+    pool.admin.submit(job())
     assert Client().get(url).url == f"/sign-in/?next={url}"
     assert Client().get(url, headers={"HX-Request": "true"}).status_code == 401
     assert "is simulated" in pages.get(url).text
+    assert pool.user("eve").browser().get(url).status_code == (403 if "people" in url else 200)
+
+
+def test_no_page_makes_more_queries_for_more_rows(pool, pages):
+    def counts():
+        pool.settle()
+        pool.sample()
+        health.audit()
+        found = {}
+        for url in PAGES:
+            with CaptureQueriesContext(connection) as queries:
+                pages.get(url)
+            found[url] = len(queries)
+        return found
+
+    pool.admin.submit(job(gpu=1))
+    few = counts()
+    pool.start(cluster("simulated", nodes=12))
+    for number in range(10):
+        pool.queues({"name": "default"}, *({"name": f"q{n}"} for n in range(number + 1)))
+        user = pool.user(f"user{number}", f"group{number}")
+        user.ok(
+            "POST", "jobs/", [job(gpu=4, replicas=2, queue=f"q{number}"), job("exit 1", queue=f"q{number}")]
+        )
+        pool.admin.ok("POST", "users/admin/tokens/")
+    assert counts() == few
 
 
 def test_cancel_needs_the_right_to_it_and_a_csrf_token(pool, pages):
@@ -102,17 +88,69 @@ def test_cancel_needs_the_right_to_it_and_a_csrf_token(pool, pages):
     assert pool.admin.job(job_id)["state"] == "cancelled"
 
 
-def test_the_form_takes_gpu_models_and_a_preemption_mode(make_pool):
-    pool = make_pool(
-        {
-            "name": "lab",
-            "submitter": "simulated",
-            "nodes": [{"name": "n", "resources": {"gpu": 1}, "gpu_model": "A100"}],
-        }
+def test_only_what_was_confirmed_and_is_ones_own_is_cancelled_together(pool):
+    ada = pool.user("ada")
+    running, waiting = (ada.submit(job(replicas=2, gpu=4, name="sweep")) for _ in range(2))
+    others = pool.admin.submit(job(name="sweep"))
+    pool.settle()
+    pages = ada.browser()
+    asked = pages.get("/jobs/cancel/?all=1&search=sweep")
+    assert [one.id for one in asked.context["jobs"]] == [waiting, running]
+    assert "frees 8 GPUs" in asked.text
+    later = ada.submit(job(name="sweep"))
+    done = pages.post("/jobs/cancel/?all=1&search=sweep", {"job": [running, waiting, others]})
+    pool.settle()
+    assert done.url == "/jobs/?search=sweep"
+    assert pool.states(running, waiting, others, later) == ["cancelled", "cancelled", "running", "running"]
+
+
+def test_the_list_pages_and_stops_counting(pool, pages, monkeypatch):
+    monkeypatch.setattr(job_list, "COUNTED", 60)
+    pool.admin.ok("POST", "jobs/", [job()] * 70)
+    assert "1–50 of more than 60" in pages.get("/jobs/").text  # noqa: RUF001
+    assert "51–70 of 70" in pages.get("/jobs/?page=2").text  # noqa: RUF001
+    assert "No jobs match" in pages.get("/jobs/?page=3").text
+
+
+def test_a_search_covers_the_whole_log_and_its_text_is_no_pattern(local_pool):
+    command = "seq 200000; printf '\\033[31mA.*<b>\\033[0m end\\n'; echo axxx"
+    job_id, pages = local_pool.run(job(command))["id"], local_pool.admin.browser()
+    found = pages.get(f"/jobs/{job_id}/", {"find": "a.*<"})
+    assert found.context["matches"] == [(200001, "", "A.*<", "b> end")]
+    assert "<mark>A.*&lt;</mark>b&gt; end" in found.text
+    many = pages.get(f"/jobs/{job_id}/", {"find": "99"}).context["matches"]
+    assert len(many) == 200
+    assert all(f"{one.before}{one.text}{one.after}" == str(one.line) for one in many)
+
+
+def test_the_overview_and_the_map_agree_on_what_is_free_reserved_and_closed(make_pool):
+    pool = make_pool(cluster("simulated", nodes=4))
+    pool.admin.ok("POST", "nodes/n-3/drain/")
+    for document in (job(gpu=2.0, time_limit="1h"), job(gpu=0.5), job(gpu=4, time_limit="9h")):
+        pool.run(document, "running")
+    gang = pool.run(job(replicas=3, gpu=3), "reserving")["id"]
+    pages = pool.admin.browser()
+    [(count, _)] = pages.get("/").context["pools"]
+    cells = [cell for _, row in pages.get("/gpus/").context["groups"][0][2] for cell in row]
+    kinds = Counter(cell.kind for cell in cells)
+    assert (count.busy, count.reserved, count.free, count.closed) == (7, 4, 1, 4)
+    assert kinds == {"busy": 7, "reserved": 4, "free": 1, "down": 4}
+    assert (count.such_nodes, count.most_on_a_node) == (1, 1)
+    assert all(cell.jobs == [gang] for cell in cells if cell.kind == "reserved")
+    assert {cell.level for cell in cells if cell.kind == "busy"} == {"\N{EN DASH}"}
+    pool.run(job(gpu=1), "running")
+
+
+def test_only_a_site_admin_drains_from_the_map(pool, pages):
+    assert pool.user("eve").browser().post("/gpus/drain/", {"drain": "lab/n-0"}).status_code == 403
+    assert pages.post("/gpus/drain/?search=n", {"drain": "lab/n-0"}).url == "/gpus/?search=n"
+    [(_, _, [(node, _)])] = pages.get("/gpus/?show=closed").context["groups"]
+    assert (node.name, node.state) == ("n-0", "drained")
+
+
+def test_a_control_that_comes_too_late_says_so_on_the_jobs_page(pool, pages):
+    job_id = pool.run(job(), "running")["id"]
+    assert "Only a waiting job can be held" in pages.post(f"/jobs/{job_id}/hold/", follow=True).text
+    assert (
+        "is not a duration" in pages.post(f"/jobs/{job_id}/edit/", {"time_limit": "soon"}, follow=True).text
     )
-    fields = {"nonce": "1", "name": "x", "command": "true", "gpu": "0.5", "preemption": "anytime"}
-    assert pool.admin.browser().post("/submit/", fields | {"gpu_model": "H100, A100,"}).status_code == 302
-    spec = pool.admin.job(1)["spec"]
-    assert (spec["roles"]["worker"]["gpu_model"], spec["preemption"]) == (["H100", "A100"], "anytime")
-    refused = pool.admin.browser().post("/submit/", fields | {"gpu_model": "H100"})
-    assert "No GPU of the cluster lab matches" in refused.context["form"].errors["gpu_model"][0]

@@ -96,12 +96,6 @@ def test_a_mistake_names_its_field_and_its_fix(queues, problem):
     assert found.startswith(problem)
 
 
-def test_a_key_whose_feature_has_not_landed_is_refused():
-    [found] = problems(tree, "queues: [{name: a, idle_timeout: 1h}]")
-    assert found.startswith("queues[0].idle_timeout: ")
-    assert found.endswith("is not supported yet. Remove this key.")
-
-
 def test_settings_on_their_own_can_clear_submitters():
     assert QueueSettings.parse({"submitters": None}) == QueueSettings()
 

@@ -1,0 +1,62 @@
+import os
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.documents import cluster
+from tests.process import Server
+from tests.waiting import PATIENCE
+
+LOOPBACK_ONLY = [
+    "--no-proxy-server",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    "--disable-quic",
+]
+# Pages also refetch on a timer. Without that one, whatever changes was pushed.
+NO_POLLING = "{ const every = setInterval; window.setInterval = (work, ms) => ms > 1000 || every(work, ms); }"
+
+
+@pytest.fixture
+def new_page(needs):
+    """Each has its own cookies. A script error, a breach of the policy or an outside request fails the test."""
+    chromium, faults = (
+        needs(os.environ.get("CHROMIUM", "chromium"), "Install chromium, or set CHROMIUM to its path."),
+        [],
+    )
+    expect.set_options(timeout=PATIENCE * 1000)
+    with (
+        sync_playwright() as playwright,
+        playwright.chromium.launch(executable_path=chromium, args=LOOPBACK_ONLY) as browser,
+    ):
+
+        def watched():
+            page = browser.new_page()
+            page.add_init_script(NO_POLLING)
+            page.on("pageerror", lambda error: faults.append(error))
+            page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+            page.on(
+                "console", lambda line: "Content Security Policy" in line.text and faults.append(line.text)
+            )
+            page.on(
+                "request",
+                lambda asked: (
+                    asked.url.startswith(("http://127.0.0.1:", "data:")) or faults.append(asked.url)
+                ),
+            )
+            page.on("response", lambda answer: answer.status == 500 and faults.append(answer.url))
+            return page
+
+        yield watched
+        assert faults == []
+
+
+@pytest.fixture
+def page(new_page):
+    return new_page()
+
+
+@pytest.fixture
+def simulated(tmp_path):
+    """A real server with two simulated nodes of 4 GPUs, which are read often."""
+    with Server(tmp_path, cluster("simulated", sample_interval=0.3)) as server:
+        yield server.start()
