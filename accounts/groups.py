@@ -18,14 +18,19 @@ def members_by_group() -> dict[str, list[str]]:
     return {name: sorted(groups[name]) for name in sorted(groups)}
 
 
+def as_spelt(names: Sequence[str]) -> list[str]:
+    """Queues tell `Vision` from `vision`, and a person who types one means the other."""
+    known = {name.lower(): name for name in members_by_group()} | {name: name for name in members_by_group()}
+    return [known.get(name) or known.get(name.lower(), name) for name in names]
+
+
 @transaction.atomic
-def set_members(name: str, usernames: Sequence[str], *, actor: User) -> None:
+def change_members(name: str, added: Sequence[str], removed: Sequence[str], *, actor: User) -> None:
     require_admin(actor, "change a group")
-    users = User.objects.in_bulk(usernames, field_name="username")
-    if unknown := next((username for username in usernames if username not in users), None):
+    users = User.objects.in_bulk(added, field_name="username")
+    if unknown := next((username for username in added if username not in users), None):
         advice = suggest(unknown, User.objects.values_list("username", flat=True))
         raise Malformed.at("members", f"There is no user {quoted(unknown)}. {advice}")
     group, _ = Group.objects.get_or_create(name=name)
-    group.user_set.set(users.values())
-    if not users:
-        group.delete()
+    group.user_set.add(*users.values())
+    group.user_set.remove(*User.objects.filter(username__in=removed))

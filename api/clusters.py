@@ -1,3 +1,4 @@
+from pydantic import Field
 from rest_framework.permissions import AllowAny
 from rest_framework.request import Request
 from rest_framework.response import Response
@@ -13,6 +14,10 @@ from muster.specs.fields import Text
 
 class InCluster(Document):
     cluster: Text | None = None
+
+
+class Resumption(InCluster):
+    clear_faults: bool = Field(False, description="Also put its devices that had a fatal error back in use.")
 
 
 class NodesQuery(InCluster, Paging):
@@ -39,12 +44,15 @@ class Drain(Endpoint):
 
 
 class Resume(Endpoint):
-    write_query = InCluster
+    write_query = Resumption
 
-    @operation("resume_node", replies.Node, query=InCluster)
+    @operation("resume_node", replies.Node, query=Resumption)
     def post(self, request: Request, name: str) -> Response:
-        """For site admins. The node takes tasks again, and so do its devices that had a fatal error."""
-        return answer(set_drained(name, False, cluster=self.query(InCluster).cluster, actor=self.user))
+        """For site admins. The node takes tasks again."""
+        query = self.query(Resumption)
+        return answer(
+            set_drained(name, False, cluster=query.cluster, actor=self.user, clears_faults=query.clear_faults)
+        )
 
 
 class Clusters(Endpoint):

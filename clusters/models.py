@@ -69,7 +69,7 @@ class Device(models.Model):
     model = models.TextField(default="")
     declared = models.BooleanField(default=False)
     external_user = models.TextField(default="")
-    fault = models.TextField(default="", help_text="A fatal error. It stays until an admin resumes the node.")
+    fault = models.TextField(default="", help_text="A fatal error. It stays until an admin clears it.")
     cleared_fault = models.TextField(default="", help_text="Not counted again while it is still reported.")
     present = models.BooleanField(default=True)
 

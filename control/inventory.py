@@ -82,8 +82,10 @@ def lost_nodes(cluster: Cluster, now: datetime) -> frozenset[int]:
 
 
 @transaction.atomic
-def set_drained(name: str, drained: bool, *, cluster: str | None, actor: User) -> replies.Node:
-    """A drained node takes no new task. Resuming clears its devices' faults too. Safe to repeat."""
+def set_drained(
+    name: str, drained: bool | None, *, cluster: str | None, actor: User, clears_faults: bool = False
+) -> replies.Node:
+    """A drained node takes no new task. With None it stays as it is. Safe to repeat."""
     require_admin(actor, "drain or resume a node")
     nodes = present_nodes(cluster)
     if not (found := list(nodes.filter(name=name))):
@@ -94,7 +96,10 @@ def set_drained(name: str, drained: bool, *, cluster: str | None, actor: User) -
         advice = suggest("", (node.cluster.name for node in found))
         raise Malformed.at("cluster", f"Several clusters have a node {quoted(name)}, so name one. {advice}")
     node = found[0]
-    if (not drained and clear_faults(node)) or node.drained != drained:
+    if clears_faults and clear_faults(node):
+        replan(node.cluster)
+        logger.info("%s cleared the faults of the node %s of %s.", actor.username, node, node.cluster)
+    if drained is not None and node.drained != drained:
         node.drained = drained
         node.save(update_fields=["drained"])
         replan(node.cluster)

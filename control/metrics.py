@@ -62,11 +62,14 @@ def _jobs() -> Iterator[Metric]:
     held = CounterMetricFamily("muster_device_held_seconds", about, labels=["queue", "kind"])
     about = "Time for which devices were held, times their utilization."
     used = CounterMetricFamily("muster_device_used_seconds", about, labels=["queue", "kind"])
+    about = "Time for which devices were held and had readings."
+    measured = CounterMetricFamily("muster_device_measured_seconds", about, labels=["queue", "kind"])
     ledger = Usage.objects.exclude(resource__in=(CPU, MEMORY)).values_list("queue__path", "resource")
-    for path, kind, total, busy in ledger.annotate(Sum("total"), Sum("busy")):
+    for path, kind, total, read, busy in ledger.annotate(Sum("total"), Sum("measured"), Sum("busy")):
         held.add_metric([path, kind], total / WHOLE)
+        measured.add_metric([path, kind], read / WHOLE)
         used.add_metric([path, kind], busy / WHOLE)
-    yield from (waits, idle, ended, held, used)
+    yield from (waits, idle, ended, held, measured, used)
 
 
 def _queues() -> Iterator[Metric]:

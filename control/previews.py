@@ -2,23 +2,26 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from difflib import get_close_matches
 from typing import Any
 
 from django.db.models import Max
 
+from accounts.groups import members_by_group
 from accounts.models import User
 from control.admission import Admission, Examined
 from control.explaining import as_waiting
 from control.quotas import Edit
 from control.snapshot import request_of, requests_of, take_snapshot
 from control.world import World, one_reading
+from jobs.idleness import about_to_be_flagged
 from jobs.models import Job
 from jobs.states import WAITING
 from muster.scheduler import EmptyPool, Plan, explain, plan
 from muster.scheduler import snapshot as view
 from muster.scheduler.guarantees import capacity_of
 from muster.specs import replies
-from muster.specs.errors import suggest
+from muster.specs.errors import quoted, suggest
 from muster.specs.gpu_models import amount_of, model_of
 from muster.specs.quantities import is_device
 from muster.specs.queue_rules import QUOTA_KEYS
@@ -95,6 +98,7 @@ def preview_edit(check: Callable[[], Edit]) -> replies.QueuesPreview:
         requests, empty = requests_of(set(waiting.values_list("job_class", flat=True))), EmptyPool(snapshot)
         too_large = [class_id for class_id, request in requests.items() if empty.problems(request)]
         never_fit = list(waiting.filter(job_class__in=too_large).order_by("pk").values_list("pk", flat=True))
+        idle, strangers = about_to_be_flagged(edit.after.settings), list(_unknown_people(edit))
     decided = plan(snapshot)
     claims = {job_id for job_id, reservation in decided.reservations.items() if reservation.claim}
     return replies.QueuesPreview(
@@ -102,7 +106,8 @@ def preview_edit(check: Callable[[], Edit]) -> replies.QueuesPreview:
         starts=sorted({start.job for start in decided.starts} | claims),
         preempts=sorted(eviction.victim for eviction in decided.evictions),
         never_fit=never_fit,
-        notes=list(_without_effect(edit, snapshot)),
+        idle=idle,
+        notes=[*_without_effect(edit, snapshot), *strangers],
     )
 
 
@@ -118,3 +123,15 @@ def _without_effect(edit: Edit, snapshot: view.Snapshot) -> Iterator[str]:
             if is_device(name) and not amount_of(capacity, name):
                 advice = suggest(name, models if model_of(name) else kinds)
                 yield f"No node has {name} now, so the amount in {change.path} has no effect. {advice}"
+
+
+def _unknown_people(edit: Edit) -> Iterator[str]:
+    """They may be invited later."""
+    known = {*User.objects.values_list("username", flat=True), *(f"@{name}" for name in members_by_group())}
+    for change in edit.changes:
+        for key in ("submitters", "admins"):
+            before, after = (set((settings or {}).get(key, ())) for settings in (change.before, change.after))
+            for name in sorted(after - before - known):
+                nearest = get_close_matches(name.lower(), known, n=1)
+                advice = f" Did you mean {quoted(nearest[0])}?" if nearest else ""
+                yield f"{quoted(name)}, among the {key} of {change.path}, is no user or group yet.{advice}"

@@ -117,8 +117,11 @@ def _check_jobs_keep_their_queues(wanted: Declared) -> None:
     for (path,), count in count_jobs(UNFINISHED, "queue__path").items():
         if path not in wanted or path in parents:
             fate = "be given child queues" if path in wanted else "be removed"
-            jobs = "1 unfinished job" if count == 1 else f"{count:,} unfinished jobs"
-            raise Conflict.at("queues", f"{path} cannot {fate} while it has {jobs}. Wait, or cancel them.")
+            jobs, them = ("1 unfinished job", "it") if count == 1 else (f"{count:,} unfinished jobs", "them")
+            raise Conflict.at(
+                "queues",
+                f"{path} cannot {fate} while it has {jobs}. Wait, or cancel {them}.",
+            )
 
 
 def _used_now() -> dict[str, Counter[str]]:

@@ -12,6 +12,8 @@ from muster.specs.quantities import GIB, MIB
 from muster.specs.wording import describe_hours, describe_measure
 
 MOST_BARS = 92
+# A steady value that filled its chart would look like a limit.
+HEADROOM = 1.3
 
 Series = Sequence[float | None]
 
@@ -48,7 +50,7 @@ def line_chart(
         return LineChart(title, describe_measure("", None))
     unit = 1 if "memory" not in measures[0] else GIB if max(known) >= GIB else MIB
     # What is stored is rounded, and so may be a hair above a true maximum.
-    top = top if top and top * 1.001 >= max(known) else round_up(max(known) / unit) * unit
+    top = top if top and top * 1.001 >= max(known) else round_up(HEADROOM * max(known) / unit) * unit
     last = next((value for value in reversed(series[0]) if value is not None), None)
     end = history.start + timedelta(seconds=history.step * len(series[0]))
     lines = [_line(values, top) for values in series]

@@ -1,6 +1,7 @@
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal
+from urllib.parse import quote
 
 from django.contrib import messages
 from django.core.paginator import Paginator
@@ -22,6 +23,7 @@ from jobs.usage import live_allocations
 from muster.specs import replies
 from muster.specs.document import Document
 from muster.specs.fields import Text
+from muster.specs.quantities import GPU
 from muster.specs.wording import describe_holder, describe_measure
 
 NODES_ON_A_PAGE = 50
@@ -54,6 +56,7 @@ class MapFilters(Document):
 @dataclass(frozen=True)
 class Cell:
     kind: str
+    awaited: bool
     who: str
     level: str
     tenths: int
@@ -112,7 +115,8 @@ def _cell(node: replies.Node, device: replies.Device, held_for: int | None, hold
         )
     return Cell(
         kind=kind,
-        who=who,
+        awaited=bool(held_for) and kind in ("busy", "idle"),
+        who=who if device.kind == GPU else f"{device.kind.upper()}: {who}",
         level=describe_measure("utilization", level) if kind in ("busy", "idle", "external") else "",
         tenths=round((level or 0) / 10),
         label=f"{node.name} {device.kind.upper()} {device.address}: {'; '.join(facts)}",
@@ -136,9 +140,12 @@ def _kind_of(node: replies.Node, device: replies.Device, held_for: int | None) -
 @require_POST
 @page
 def drain_or_resume(request: HttpRequest, user: User) -> HttpResponse:
-    drains = "drain" in request.POST
-    cluster, _, name = request.POST.get("drain" if drains else "resume", "").partition("/")
-    node = set_drained(name, drains, cluster=cluster, actor=user)
+    action = next((one for one in ("drain", "clear") if one in request.POST), "resume")
+    cluster, _, name = request.POST.get(action, "").partition("/")
+    drained = None if action == "clear" else action == "drain"
+    node = set_drained(name, drained, cluster=cluster, actor=user, clears_faults=action == "clear")
     after = " Its tasks run on, and it takes no new ones." if node.state == "draining" else ""
-    messages.success(request, f"The node {node.name} is {node.state}.{after}")
-    return redirect(f"{reverse('gpus')}?{request.GET.urlencode()}".removesuffix("?"))
+    cleared = "Its faults are cleared. " if action == "clear" else ""
+    messages.success(request, f"The node {node.name} is {node.state}. {cleared}{after}".strip())
+    query = f"?{request.GET.urlencode()}" if request.GET else ""
+    return redirect(f"{reverse('gpus')}{query}#act-{quote(node.cluster)}-{quote(node.name)}")

@@ -27,7 +27,7 @@ _STATE_OF_OUTCOME = {
 
 def usage_charts(job: replies.Job, history: replies.History) -> list[LineChart]:
     cards = max(filter(None, history.values.get("memory_total", ())), default=None)
-    tops = {"utilization": 100, "memory_used": cards}
+    tops = {"utilization": 100, "temperature": 100, "memory_used": cards}
     titles = (_OF_GPUS if job.resources.get(GPU) else {}) | _OF_THE_HOST
     return [line_chart(title, history, measure, top=tops.get(measure)) for measure, title in titles.items()]
 

@@ -1,10 +1,13 @@
 """A job as fields, with a row for each role. What has no field goes as YAML, so no document loses a key."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Self
 
 from django.conf import settings
+from pydantic import TypeAdapter, ValidationError
 
 from dashboard.fields import TextForm, choice, comma_list, line, lines
 from muster.specs.errors import Malformed, Problem, Refusal, join_field, quoted
@@ -14,6 +17,7 @@ from muster.specs.parsing import as_yaml, parse_document
 from muster.specs.typed import as_typed
 
 MOST_ROLES = 50
+_ARGUMENTS = TypeAdapter(list[str])
 _AMOUNTS = ("gpu", "cpu", "memory")
 _PLAIN = ("name", "queue", "cluster", "framework", "image", "command", "workdir")
 _LIMITS = ("time_limit", "retries", "priority", "preemption", "within")
@@ -41,7 +45,7 @@ class RoleForm(TextForm):
         return bool(self.texts(["command", "more"]) or {"command", "more"} & self.errors.keys())
 
     def document(self) -> dict[str, Any]:
-        role: dict[str, Any] = self.texts(["replicas", "command"])
+        role = _with_command(self.texts(["replicas", "command"]))
         role |= {"resources": amounts} if (amounts := self.texts(_AMOUNTS)) else {}
         role |= {"gpu_model": models} if (models := comma_list(self.text("gpu_model"))) else {}
         return _with_more(role, self.text("more"), f"roles.{self.role}.more")
@@ -62,7 +66,7 @@ class JobForm(TextForm):
     priority = line("Priority", "0")
     preemption = choice("May be preempted", {"": "while borrowing", "anytime": "anytime", "never": "never"})
     cluster = line("Cluster", "the queue's")
-    within = line("Within one", "a node label: rack")
+    within = line("Keep its tasks in one", "node label, e.g. rack")
     more = lines("Other keys, as YAML", "grace: 2m", rows=2)
 
     ADVANCED = ("env", "retries", "priority", "preemption", "cluster", "within", "more")
@@ -117,7 +121,7 @@ class JobForm(TextForm):
             raise Malformed.at(
                 "", "This form is from an older Muster. Check its resources, and submit again."
             )
-        job: dict[str, Any] = self.texts((*_PLAIN, *_LIMITS))
+        job = _with_command(self.texts((*_PLAIN, *_LIMITS)))
         job |= {"env": variables} if (variables := _variables(self.text("env"))) else {}
         roles: dict[str, Any] = {}
         for form in self.roles:
@@ -151,14 +155,32 @@ def _first_key(path: str) -> str:
     return re.split(r"[.\[]", path)[0]
 
 
+def _as_command(text: str) -> str | list[str]:
+    """A JSON list of texts is the command that runs without a shell."""
+    with suppress(ValidationError):
+        return _ARGUMENTS.validate_json(text)
+    return text
+
+
+def _with_command(texts: dict[str, str]) -> dict[str, Any]:
+    return {key: _as_command(text) if key == "command" else text for key, text in texts.items()}
+
+
 def _fits_a_field(key: str, value: Any) -> bool:
     if not isinstance(value, str) or not value.strip() or "\r" in value:
         return False
-    return key == "command" or (value == value.strip() and "\n" not in value)
+    return _as_command(value) == value if key == "command" else (value == value.strip() and "\n" not in value)
 
 
 def _take_texts(document: dict[str, Any], keys: Sequence[str]) -> dict[str, str]:
-    return {key: document.pop(key) for key in keys if _fits_a_field(key, document.get(key))}
+    texts = {key: document.pop(key) for key in keys if _fits_a_field(key, document.get(key))}
+    if (
+        "command" in keys
+        and isinstance(arguments := document.get("command"), list)
+        and all(isinstance(one, str) for one in arguments)
+    ):
+        texts["command"] = json.dumps(document.pop("command"), ensure_ascii=False)
+    return texts
 
 
 def _role_texts(name: object, role: dict[str, Any]) -> dict[str, str]:

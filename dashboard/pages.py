@@ -41,7 +41,12 @@ def page(view: View) -> View:
         try:
             return view(request, request.user, **arguments)
         except Refusal as refusal:
-            return render(request, "refused.html", {"problems": refusal.problems}, status=refusal.status)
+            return render(
+                request,
+                "refused.html",
+                {"problems": refusal.problems, "status": refusal.status},
+                status=refusal.status,
+            )
 
     return never_cache(guarded)
 
@@ -89,3 +94,8 @@ def simulated_clusters(request: HttpRequest) -> dict[str, Any]:
 
 def site_url(request: HttpRequest) -> str:
     return settings.MUSTER_PUBLIC_URL or request.build_absolute_uri("/").rstrip("/")
+
+
+def stale_form(request: HttpRequest, reason: str = "") -> HttpResponse:
+    problem = "This form is from before you last signed in, or from another site. Go back, and send it again."
+    return render(request, "refused.html", {"problems": [problem]}, status=403)

@@ -9,15 +9,16 @@ from django.shortcuts import redirect, render
 
 import bus
 from accounts.documents import GroupMembers, NewUser, UserChanges
-from accounts.groups import members_by_group, set_members
+from accounts.groups import as_spelt, change_members, members_by_group
 from accounts.links import sign_in_path
 from accounts.models import User
 from accounts.tokens import list_tokens, revoke_token
 from accounts.users import change_user, create_user, describe_user, require_admin, user_managed_by
 from dashboard.pages import page, render_live, site_url
-from muster.specs.errors import Refusal
+from muster.specs.errors import Malformed, Refusal
 
 ROWS = 50
+_DONE = {"save": "Saved", "deactivate": "Deactivated", "activate": "Activated"}
 
 
 def _names(text: str) -> list[str]:
@@ -26,7 +27,26 @@ def _names(text: str) -> list[str]:
 
 def _groups(request: HttpRequest) -> list[str]:
     """Queues name a group with an @, so people type it here too."""
-    return [name.removeprefix("@") for name in _names(request.POST.get("groups", ""))]
+    return as_spelt([name.removeprefix("@") for name in _names(request.POST.get("groups", ""))])
+
+
+def _change_group(request: HttpRequest, user: User) -> str:
+    """Only those who were listed when the form was opened can be removed by it."""
+    [name] = as_spelt([request.POST.get("name", "").strip().removeprefix("@")])
+    group = GroupMembers.parse({"name": name or None, "members": _names(request.POST.get("members", ""))})
+    listed = _names(request.POST.get("listed", ""))
+    added, removed = (
+        [one for one in some if one not in others]
+        for some, others in ((group.members, listed), (listed, group.members))
+    )
+    if not added and not removed:
+        raise Malformed.at("members", "Nothing would change. Name who is to be in the group.")
+    change_members(group.name, added, removed, actor=user)
+    bus.broadcast(bus.PEOPLE)
+    parts = [
+        f"{verb} {', '.join(names)}" for verb, names in (("added", added), ("removed", removed)) if names
+    ]
+    return f"In @{group.name}: {'; '.join(parts)}."
 
 
 def _invitation(request: HttpRequest, person: User) -> str:
@@ -45,11 +65,7 @@ def people_page(request: HttpRequest, user: User) -> HttpResponse:
             context = {"invited": invited, "link": _invitation(request, invited)}
             bus.broadcast(bus.PEOPLE)
         elif action == "group":
-            name = typed.get("name", "").strip().removeprefix("@") or None
-            group = GroupMembers.parse({"name": name, "members": _names(typed.get("members", ""))})
-            set_members(group.name, group.members, actor=user)
-            bus.broadcast(bus.PEOPLE)
-            messages.success(request, f"{'Saved' if group.members else 'Removed'} the group @{group.name}.")
+            messages.success(request, _change_group(request, user))
             return redirect("people")
     except Refusal as refusal:
         context = {
@@ -63,7 +79,9 @@ def people_page(request: HttpRequest, user: User) -> HttpResponse:
     )
     groups = members_by_group()
     if (name := request.GET.get("group")) in groups and "group_typed" not in context:
-        context["group_typed"] = {"name": name, "members": ", ".join(groups[str(name)])}
+        context["group_typed"] = {"name": name} | dict.fromkeys(
+            ("members", "listed"), ", ".join(groups[str(name)])
+        )
     context |= {
         "people": [(describe_user(one), one.last_login) for one in shown],
         "page": shown,
@@ -94,7 +112,7 @@ def person_page(request: HttpRequest, user: User, username: str) -> HttpResponse
                 revoke_token(person, action.removeprefix("revoke "))
             bus.broadcast(bus.PEOPLE)
             bus.nudge(bus.Work.SCHEDULE)
-            messages.success(request, f"Saved {person.username}.")
+            messages.success(request, f"{_DONE.get(action, 'Revoked a token of')} {person.username}.")
             return redirect("person", person.username)
     except Refusal as refusal:
         context = {"problem": refusal.problems[0], "status": refusal.status}

@@ -4,6 +4,7 @@ import hashlib
 import json
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlencode
 
 from django.conf import settings
 from django.http import HttpRequest
@@ -18,7 +19,7 @@ from jobs.describe import summarize_job
 from jobs.search import JobFilters
 from muster.specs import replies
 from muster.specs.document import Document
-from muster.specs.errors import Conflict, Malformed, Problem, Refusal, join_field
+from muster.specs.errors import Conflict, Forbidden, Malformed, Problem, Refusal, join_field
 from muster.specs.fields import Count, PositiveCount, Text
 from muster.specs.queue_paths import ROOT, full_path, lineage, parent_of
 from muster.specs.queues import QueueSpec
@@ -55,6 +56,8 @@ class Consequence:
 
 class Editor:
     def __init__(self, request: HttpRequest, user: User, tree: QueueTree) -> None:
+        if not tree.has_admin(user):
+            raise Forbidden.at("", "Only a site admin, or an admin of a queue, may change queues.")
         self._user, self._tree, self.intent = user, tree, from_url(request, Intent)
         self._seen = _Seen.parse({key: request.POST.get(key) or None for key in _Seen.model_fields})
         self.revision = tree.revision if self._seen.revision is None else self._seen.revision
@@ -113,6 +116,7 @@ class Editor:
             "meanwhile": list(map(describe_change, since.order_by("revision", "pk")[:MOST_CHANGES_LISTED])),
             "in_file": bool(settings.MUSTER_QUEUES),
             "intent": self.intent,
+            "afresh": urlencode(self.intent.as_data()),
         }
         if self.form and self.intent.add and not self.form.text("name"):
             return context
@@ -137,6 +141,8 @@ class Editor:
             ("would start", "running", preview.starts),
             ("would be preempted", "stopping", preview.preempts),
             ("would be too large to ever fit", "failed", preview.never_fit),
+            *[("would be flagged as idle, and could then be stopped", "stopping", preview.idle)]
+            * bool(preview.idle),
         )
         viewer, listed = (
             Viewer(self._user),

@@ -26,12 +26,14 @@ class QueueForm(TextForm):
     weight = line("Weight", "1")
     max_jobs = line("Most running jobs", "unlimited")
     order = choice("Order", {"": "inherited", "fair": "fair", "fifo": "fifo"})
-    preempt_lower_priority = choice("Priority preempts", {"": "inherited", "true": "yes", "false": "no"})
+    preempt_lower_priority = choice(
+        "Higher priority preempts", {"": "inherited", "true": "yes", "false": "no"}
+    )
     default_time_limit = line("Default time limit", "inherited")
     max_time_limit = line("Longest time limit", "inherited")
     min_runtime = line("Safe from preemption for", "inherited")
     idle_timeout = line("Idle timeout", "inherited")
-    submitters = line("Submitters", f"inherited; {_NOBODY} for admins only")
+    submitters = line(f"Submitters ({_NOBODY} for none)", "inherited")
     admins = line("Admins", "ada, @leads")
     cluster = line("Cluster", "inherited")
     base = forms.CharField(required=False, widget=forms.HiddenInput)
@@ -83,6 +85,8 @@ class QueueForm(TextForm):
             key, _, resource = field.partition(".")
             if resource == _OTHER and not (resource := self.text("resource")):
                 raise Malformed.at("resource", "Name the resource of the last row.")
+            if field.endswith(_OTHER) and resource.lower() in map(str.lower, self._resources):
+                raise Malformed.at("resource", f"{resource} has its own row. Type the amount there.")
             if resource:
                 settings[key][resource] = text or None
             elif key in _LISTS and text:

@@ -13,6 +13,7 @@ from jobs.report import UsageQuery, usage_report
 from muster.specs.errors import Refusal
 
 ROWS = 50
+_GROUPINGS = ("user", "queue", "model")
 
 
 @page
@@ -21,7 +22,10 @@ def usage_page(request: HttpRequest, user: User) -> HttpResponse:
     try:
         query, problem = from_url(request, UsageQuery), ""
     except Refusal as refusal:
-        query, problem = UsageQuery(), str(refusal)
+        query, problem = (
+            UsageQuery.parse({"by": by if (by := request.GET.get("by")) in _GROUPINGS else None}),
+            str(refusal),
+        )
     with one_reading():
         report = usage_report(query)
     rows = report.rows()
@@ -32,7 +36,7 @@ def usage_page(request: HttpRequest, user: User) -> HttpResponse:
     context = {
         "query": query,
         "problem": problem,
-        "groupings": ("user", "queue", "model"),
+        "groupings": _GROUPINGS,
         "chart": days_chart(report, query.first_day, query.last_day),
         "rows": [(row, percent(row.held, most), percent(row.used or 0, most)) for row in shown],
         "page": shown,

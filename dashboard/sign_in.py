@@ -44,7 +44,7 @@ def follow_link(request: HttpRequest, user_id: int, token: str) -> HttpResponse:
             request.session[CAME_BY_LINK] = time.time()
     if request.user.pk == user_id:
         return redirect("account" if request.GET.get("to") == "account" else "overview")
-    return _refused(request, "That link has been used, or has expired. Get a new one with: muster link", 403)
+    return _refused(request, "That link has been used, or has expired. Ask an admin for a new one.", 403)
 
 
 def locked_out(request: HttpRequest, *_: Any) -> HttpResponse:

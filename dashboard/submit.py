@@ -11,6 +11,7 @@ from django.shortcuts import redirect, render
 from django.views.decorators.http import require_POST
 
 from accounts.models import User
+from clusters.models import Cluster
 from control.previews import preview_jobs
 from control.submit import submit
 from dashboard.job_forms import JobForm, YamlForm, typed_document
@@ -20,6 +21,7 @@ from muster.specs.document import Document
 from muster.specs.errors import Malformed, Refusal
 from muster.specs.fields import PositiveCount
 from muster.specs.parsing import as_yaml
+from muster.specs.queue_rules import inherited
 from muster.specs.wording import name_jobs
 from queues.tree import QueueTree, default_among
 
@@ -81,7 +83,12 @@ def _first_form(request: HttpRequest, user: User) -> Form:
     if not (job_id := from_url(request, _Start).clone):
         return JobForm({"queue": _first_queue(user), "role0-name": "worker"})
     job = Viewer(user).managed_job(job_id, to="clone")
-    typed = YamlForm({"yaml": as_yaml(typed_document(job.spec))})
+    document, tree = typed_document(job.spec), QueueTree.load()
+    # The stored document names its cluster even if nobody chose one, and the clone may go to another queue.
+    of_queue = inherited(tree.settings, job.queue.path, "cluster") if job.queue.path in tree.queues else None
+    if job.cluster.name == (of_queue or str(Cluster.objects.filter(active=True).first())):
+        del document["cluster"]
+    typed = YamlForm({"yaml": as_yaml(document)})
     try:
         return JobForm.showing(typed.document())
     except Refusal:
@@ -93,6 +100,8 @@ def _changed(request: HttpRequest, form: Form, action: str) -> Form:
         return YamlForm({"yaml": _text_of(file)})
     if isinstance(form, YamlForm):
         return JobForm.showing(form.document() if form.text("yaml") else {}) if action == "form" else form
+    if action == "show":
+        return form
     if action == "yaml":
         return YamlForm({"yaml": as_yaml(form.document())})
     return form.with_role_added() if action == "add" else form.without_role(action.removeprefix("remove "))
@@ -131,10 +140,13 @@ def _verdict(request: HttpRequest, user: User, form: Form) -> dict[str, Any]:
         context |= _calls(request, form.text("yaml") if isinstance(form, YamlForm) else as_yaml(document))
         if isinstance(form, JobForm):
             # The verdict does not depend on these, and is of use before they are typed.
+            lacks_command = not all("command" in role for role in document["roles"].values())
+            needed = ["name", "command"] if lacks_command else ["name"]
+            context["missing"] = [key for key in needed if key not in document]
             document = {"name": "It", "command": "true"} | document
         previews = preview_jobs(document, user)
     except Refusal as refusal:
-        return context | {"problems": refusal.problems}
+        return context | {"problems": refusal.problems, "unnamed": ("", "more", "roles")}
     names = [one["name"] for one in document] if isinstance(document, list) else [""]
     notes = dict.fromkeys(note for preview in previews for note in preview.notes)
     # In a long list, those that would stop the submit matter most.

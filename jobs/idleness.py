@@ -93,3 +93,14 @@ def stoppable_jobs(now: datetime) -> set[int]:
     flagged = Job.objects.filter(idle_since__isnull=False, stoppable_at__lte=now)
     still_idle = Attempt.objects.filter(job__in=flagged, finished_at=None, idle_until__gte=now)
     return set(still_idle.values_list("job", flat=True))
+
+
+def about_to_be_flagged(queues: Mapping[str, QueueSettings]) -> list[int]:
+    """Idle time from before a timeout was set counts too."""
+    now = timezone.now()
+    idle = Attempt.objects.filter(cleaned=False, finished_at=None, idle_until__gte=now, job__idle_since=None)
+    return sorted(
+        job_id
+        for job_id, path, since in idle.values_list("job", "job__queue__path", "idle_since")
+        if since and (timeout := idle_timeout(queues, path)) and (now - since).total_seconds() >= timeout
+    )

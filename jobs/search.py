@@ -47,7 +47,11 @@ class JobFilters(Document):
         if self.flag:
             jobs = jobs.filter(_FLAGS[self.flag])
         if term := self.search.strip():
-            by_id = Q(pk=int(term)) if term.isdecimal() and len(term) < 19 else Q()
+            by_id = (
+                Q(pk=int(number))
+                if (number := term.removeprefix("#")).isdecimal() and len(term) < 19
+                else Q()
+            )
             # On its own, the search reads only the index of names, and not every job's document.
             jobs = jobs.filter(Q(pk__in=Job.objects.filter(name__icontains=term).values("pk")) | by_id)
         return jobs

@@ -33,13 +33,26 @@ def _undone(change: QueueChange, present: dict[str, Any] | None) -> dict[str, An
         return None if change.before is None else dict(change.before)
     if present is None or change.before is None or change.after is None:
         raise Conflict.at("", f"{change.path} has been changed since. Undo the later edit first.")
-    undone = dict(present)
-    for key in change.before | change.after:
-        if (was := change.before.get(key)) == change.after.get(key):
-            continue
-        if present.get(key) not in (was, change.after.get(key)):
-            raise Conflict.at(
-                "", f"The {key} of {change.path} has been changed since. Undo the later edit first."
-            )
-        undone[key] = was
-    return {key: value for key, value in undone.items() if value is not None}
+    before, after, undone = map(_flat, (change.before, change.after, present))
+    for key in before | after:
+        if before.get(key) != after.get(key):
+            if undone.get(key) not in (before.get(key), after.get(key)):
+                what = " ".join(key).strip()
+                raise Conflict.at(
+                    "", f"The {what} of {change.path} has been changed since. Undo the later edit first."
+                )
+            undone[key] = before.get(key)
+    settings: dict[str, Any] = {}
+    for (name, resource), value in undone.items():
+        if value is not None:
+            settings[name] = settings.get(name, {}) | {resource: value} if resource else value
+    return settings
+
+
+def _flat(settings: dict[str, Any]) -> dict[tuple[str, str], Any]:
+    """Each resource of a limit is a setting of its own."""
+    return {
+        (name, resource): one
+        for name, value in settings.items()
+        for resource, one in (value if isinstance(value, dict) else {"": value}).items()
+    }

@@ -124,6 +124,7 @@ MESSAGE_STORAGE = "django.contrib.messages.storage.session.SessionStorage"
 SESSION_COOKIE_NAME = "muster_session"
 CSRF_COOKIE_NAME = "muster_csrf"
 SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = MUSTER_PUBLIC_URL.startswith("https:")
+CSRF_FAILURE_VIEW = "dashboard.pages.stale_form"
 CSRF_TRUSTED_ORIGINS = [MUSTER_PUBLIC_URL] if MUSTER_PUBLIC_URL else []
 CONTENT_SECURITY_POLICY = {
     "DIRECTIVES": {

@@ -76,9 +76,7 @@ class Migration(migrations.Migration):
         migrations.AddField(
             model_name="device",
             name="fault",
-            field=models.TextField(
-                default="", help_text="A fatal error. It stays until an admin resumes the node."
-            ),
+            field=models.TextField(default="", help_text="A fatal error. It stays until an admin clears it."),
         ),
         migrations.AddIndex(
             model_name="device",

@@ -79,10 +79,17 @@ def drain(node: NodeName, cluster: InCluster = None, as_json: AsJson = False) ->
         _report_node(client.drain(node, cluster=cluster), as_json)
 
 
-def resume(node: NodeName, cluster: InCluster = None, as_json: AsJson = False) -> None:
-    """Open a drained node again, and its devices that had a fatal error."""
+def resume(
+    node: NodeName,
+    cluster: InCluster = None,
+    clear_faults: Annotated[
+        bool, typer.Option("--clear-faults", help="Also put its faulty devices back in use.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Open a drained node again."""
     with connect() as client:
-        _report_node(client.resume(node, cluster=cluster), as_json)
+        _report_node(client.resume(node, cluster=cluster, clear_faults=clear_faults), as_json)
 
 
 def _report_node(node: Node, as_json: bool) -> None:
@@ -91,6 +98,8 @@ def _report_node(node: Node, as_json: bool) -> None:
         return
     left = f": it still holds {describe_amounts(node.used)}" if node.state == "draining" else ""
     print(f"The node {node.name} of {node.cluster} is {node.state}{left}.")
+    if node.faulty:
+        tell("It has a faulty device. Once that is reset or replaced, resume it with --clear-faults.")
 
 
 def link(user: Annotated[str | None, typer.Argument(help="By default, you.")] = None) -> None:

@@ -52,6 +52,7 @@ def preview_queues(client: Client, data: Any, as_json: bool) -> None:
         if not preview.changes:
             print("No queue would change.")
         effects = {"start": preview.starts, "be preempted": preview.preempts, "never fit": preview.never_fit}
+        effects |= {"be flagged as idle": preview.idle} if preview.idle else {}
         for effect, jobs in effects.items():
             print(f"Jobs that would {effect}: {', '.join(map(str, jobs)) or 'none'}")
     tell(_NOTHING_STORED)

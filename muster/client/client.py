@@ -200,14 +200,14 @@ class Client:
         return list(self._list(replies.Node, "nodes/", cluster=cluster))
 
     def drain(self, node: str, *, cluster: str | None = None) -> replies.Node:
-        return self._act_on_node(node, "drain", cluster)
+        return self._act_on_node(node, "drain", cluster=cluster)
 
-    def resume(self, node: str, *, cluster: str | None = None) -> replies.Node:
-        return self._act_on_node(node, "resume", cluster)
+    def resume(self, node: str, *, cluster: str | None = None, clear_faults: bool = False) -> replies.Node:
+        return self._act_on_node(node, "resume", cluster=cluster, clear_faults=clear_faults or None)
 
-    def _act_on_node(self, node: str, action: str, cluster: str | None) -> replies.Node:
+    def _act_on_node(self, node: str, action: str, **query: object) -> replies.Node:
         route = f"nodes/{quote(node, safe='')}/{action}/"
-        return replies.Node.model_validate(self._call("POST", route, query={"cluster": cluster}))
+        return replies.Node.model_validate(self._call("POST", route, query=query))
 
     def usage(
         self, *, by: str = "user", since: date | str | None = None, until: date | str | None = None

@@ -216,6 +216,7 @@ class QueuesPreview(Reply):
     starts: list[int]
     preempts: list[int]
     never_fit: list[int]
+    idle: list[int] = []
     notes: list[str] = []
 
 

@@ -36,4 +36,4 @@ def _typed(key: str, value: Any) -> Any:
     if key in _DURATIONS and value:
         text = format_duration(value).replace(" ", "")
         return text if parse_duration(text) == value else value
-    return value
+    return int(value) if isinstance(value, float) and value.is_integer() else value

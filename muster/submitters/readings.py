@@ -21,7 +21,7 @@ class DeviceReading:
     temperature: float | None = None
     """Degrees Celsius."""
     fault: str = ""
-    """A fatal error. The device takes no new work until an admin resumes its node."""
+    """A fatal error. The device takes no new work until an admin clears it."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -49,18 +49,18 @@ _QUEUES = [
     {"name": "default", "max": {"gpu": 8}},
 ]
 TEAMS = {
-    "vision-1": "research.vision",
-    "vision-2": "research.vision",
-    "language-1": "research.language",
-    "speech-1": "speech",
-    "student-1": "students",
-    "student-2": "students",
+    "user1": "research.vision",
+    "user2": "research.vision",
+    "user3": "research.language",
+    "user4": "speech",
+    "user5": "students",
+    "user6": "students",
 }
 
 
 def set_up(admin: User) -> dict[str, User]:
     replace_tree({"queues": _QUEUES}, actor=admin)
     groups = {
-        name: [queue.rpartition(".")[2], *["leads"] * (name == "vision-1")] for name, queue in TEAMS.items()
+        name: [queue.rpartition(".")[2], *["leads"] * (name == "user1")] for name, queue in TEAMS.items()
     }
     return {name: create_user(NewUser(username=name, groups=groups[name]), actor=admin) for name in TEAMS}

@@ -55,18 +55,18 @@ class Cue(NamedTuple):
 
 _STORY = [
     # On the H100s, a gang has to wait for the whole pool, and short jobs use its room meanwhile.
-    Cue(0, "language-1", "tokenizer-ablation", "H100", 2, 8, 60),
-    Cue(6, "language-1", "pretrain-7b", "H100", 3, 8, 60),
-    Cue(14, "language-1", "eval-checkpoint", "H100", 1, 4, 25),
-    Cue(20, "language-1", "sample-prompts", "H100", 1, 2, 20),
+    Cue(0, "user3", "tokenizer-ablation", "H100", 2, 8, 60),
+    Cue(6, "user3", "pretrain-7b", "H100", 3, 8, 60),
+    Cue(14, "user3", "eval-checkpoint", "H100", 1, 4, 25),
+    Cue(20, "user3", "sample-prompts", "H100", 1, 2, 20),
     # On the A100s, vision borrows, until speech wants what it is guaranteed.
-    Cue(0, "vision-1", "segment-large", "A100", 1, 8, 130),
-    Cue(1, "vision-2", "detect-sweep", "A100", 2, 4, 70),
-    Cue(30, "speech-1", "transcribe-v3", "A100", 1, 8, 35),
+    Cue(0, "user1", "segment-large", "A100", 1, 8, 130),
+    Cue(1, "user2", "detect-sweep", "A100", 2, 4, 70),
+    Cue(30, "user4", "transcribe-v3", "A100", 1, 8, 35),
     # On the L4s, a notebook is forgotten, a GPU is shared, and a job fails.
-    Cue(0, "student-1", "notebook", "L4", 1, 2, 140, utilization=0),
-    Cue(2, "student-2", "homework-3", "L4", 1, 0.5, 100, utilization=60),
-    Cue(4, "student-2", "bigger-batch", "L4", 1, 1, 15, _FAILURE),
+    Cue(0, "user5", "notebook", "L4", 1, 2, 140, utilization=0),
+    Cue(2, "user6", "homework-3", "L4", 1, 0.5, 100, utilization=60),
+    Cue(4, "user6", "bigger-batch", "L4", 1, 1, 15, _FAILURE),
 ]
 
 
@@ -76,7 +76,7 @@ def cues(chance: random.Random) -> Iterator[Cue]:
         small = [
             Cue(
                 at,
-                chance.choice(["speech-1", "student-2"]),
+                chance.choice(["user4", "user6"]),
                 f"probe-{start + at}",
                 "L4",
                 1,

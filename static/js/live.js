@@ -26,7 +26,10 @@ let refetchFailed = false;
 export async function fetchPart(url, options) {
   const headers = { "HX-Request": "true", ...options.headers };
   const response = await fetch(url, { ...options, headers, signal: AbortSignal.timeout(PATIENCE_MS) });
-  if (response.status === 401) location.reload();
+  // Going to the sign-in page would lose what is typed in an editor.
+  const signedOut = document.getElementById("signed-out");
+  if (signedOut) signedOut.hidden = response.status !== 401;
+  else if (response.status === 401) location.reload();
   if (!response.ok) throw new Error(`${url} answered with status ${response.status}`);
   return response.text();
 }

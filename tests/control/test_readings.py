@@ -75,7 +75,7 @@ def test_a_local_tasks_cpu_and_memory_include_its_children(local_pool):
         ({"fault": pynvml.NVML_ERROR_GPU_IS_LOST}, "it has fallen off the bus"),
     ],
 )
-def test_a_gpu_with_a_fatal_error_takes_no_work_until_its_node_is_resumed(
+def test_a_gpu_with_a_fatal_error_takes_no_work_until_it_is_cleared(
     cards, make_pool, monkeypatch, damage, fault
 ):
     monkeypatch.setattr(observer, "NODE_SECONDS", 0)
@@ -96,7 +96,8 @@ def test_a_gpu_with_a_fatal_error_takes_no_work_until_its_node_is_resumed(
     pool.sample()
     kinds = [blocker["kind"] for blocker in pool.admin.job(all_four)["waiting"]["blockers"]]
     assert kinds == ["capacity", "device_fault"]
-    pool.admin.ok("POST", f"nodes/{socket.gethostname()}/resume/")
+    assert pool.admin.ok("POST", f"nodes/{socket.gethostname()}/resume/")["devices"][0]["fault"] == fault
+    pool.admin.ok("POST", f"nodes/{socket.gethostname()}/resume/?clear_faults=true")
     pool.sample()
     pool.reach(all_four, "running")
     assert check(pool, "devices")["ok"]
@@ -108,7 +109,7 @@ def test_an_error_that_went_away_counts_again_when_it_returns(cards, make_pool):
         cards[0].ecc_errors = errors
         pool.sample()
         states.append(devices(pool)[0]["state"])
-        pool.admin.ok("POST", f"nodes/{socket.gethostname()}/resume/")
+        pool.admin.ok("POST", f"nodes/{socket.gethostname()}/resume/?clear_faults=true")
     assert states == ["faulty", "free", "faulty"]
 
 

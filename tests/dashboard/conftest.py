@@ -18,7 +18,7 @@ NO_POLLING = "{ const every = setInterval; window.setInterval = (work, ms) => ms
 
 @pytest.fixture
 def new_page(needs):
-    """Each has its own cookies. A script error, a breach of the policy or an outside request fails the test."""
+    """Each has its own cookies. A script error, a breach of the policy or an outside request is a fault."""
     chromium, faults = (
         needs(os.environ.get("CHROMIUM", "chromium"), "Install chromium, or set CHROMIUM to its path."),
         [],
@@ -30,7 +30,7 @@ def new_page(needs):
     ):
 
         def watched():
-            page = browser.new_page()
+            page = browser.new_context().new_page()
             page.add_init_script(NO_POLLING)
             page.on("pageerror", lambda error: faults.append(error))
             page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))

@@ -168,10 +168,10 @@ def test_case_18_a_laptop_that_wakes_shows_the_failure(server, page, tmp_path):
 
 def test_a_live_update_keeps_the_focus_and_what_is_typed(server, page):
     holder = server.reach(server.client.submit(job(replicas=2, gpu=4)).id, "running")
-    waiting = server.reach(server.client.submit(job(gpu=1)).id, "reserving")
+    waiting = server.reach(server.client.submit(job(gpu=1, time_limit="1h")).id, "reserving")
     open_page(server, page, f"/jobs/{waiting.id}/")
     page.get_by_role("button", name="Edit").click()
-    limit = page.get_by_label("Time limit in all")
+    limit = page.get_by_label("Time limit, from its start")
     limit.press_sequentially("2")
     with without_reloading(page):
         server.client.cancel(holder.id)
@@ -187,7 +187,6 @@ def test_ticks_stay_through_updates_and_the_jobs_are_cancelled_together(server, 
     for job_id in (first, third):
         page.get_by_label(f"Choose job {job_id}").check()
     with without_reloading(page):
-        server.client.edit_job(first, {"time_limit": "1h"})
         server.client.submit(job())
         expect(page.locator(".pager")).to_contain_text("of 4")
     page.get_by_role("button", name="Cancel 2 jobs").click()
@@ -255,3 +254,21 @@ def test_a_file_becomes_rows_of_roles_and_a_clone_brings_them_back(server, page,
     page.get_by_role("link", name="Clone").click()
     expect(page.get_by_label("Other keys, as YAML")).to_have_value("grace: 5s\n")
     expect(page.get_by_label("GPUs each").last).to_have_value("2")
+
+
+def test_what_is_typed_survives_a_reload_going_back_and_signing_in_again(server, page):
+    open_page(server, page, "/submit/")
+    page.get_by_role("button", name="Add a role").click()
+    page.get_by_label("GPUs each").nth(1).fill("2")
+    page.get_by_label("Name").fill("kept")
+    page.reload()
+    expect(page.get_by_label("GPUs each").nth(1)).to_have_value("2")
+
+    page.context.clear_cookies(name="muster_session")
+    page.get_by_label("Command", exact=True).fill("true")
+    expect(page.locator("#signed-out")).to_be_visible()
+    page.context.new_page().goto(server.client.sign_in_link("admin"))
+    page.get_by_role("button", name="Submit").click()
+    expect(page.locator("#job-state")).to_have_text("Succeeded")
+    page.go_back()
+    expect(page.get_by_label("Name")).to_have_value("kept")

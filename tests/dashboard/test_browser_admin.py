@@ -111,7 +111,8 @@ def test_the_map_is_live_lights_a_gang_by_keyboard_and_drains(simulated, page):
     page.keyboard.press("Tab")
     page.keyboard.press("Enter")
     expect(page.locator("#node-lab-n-0")).to_contain_text("Draining")
-    page.get_by_role("button", name="Resume n-0").click()
+    expect(page.get_by_role("button", name="Resume n-0")).to_be_focused()
+    page.keyboard.press("Enter")
     expect(page.get_by_text("The node n-0 is up.")).to_be_visible()
     page.locator("[data-cell]").first.press("Enter")
     expect(page).to_have_url(f"{simulated.url}/jobs/{gang}/")
@@ -178,6 +179,8 @@ def test_an_invited_user_sets_a_password_makes_a_token_and_is_signed_out_when_de
     env = dict(re.findall(r"export (\w+)=(\S+)", ada.locator("#token").inner_text()))
     assert "root.default" in simulated.cli("queues", env=env).stdout
 
+    ada.reload()
+    expect(ada.locator("#tokens tbody tr")).to_have_count(1)
     ada.get_by_role("link", name="Overview").click()
     expect(ada.locator("#connection")).to_have_text("Live")
     admin.get_by_role("link", name="ada").click()

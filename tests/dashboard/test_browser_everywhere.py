@@ -25,7 +25,8 @@ WITH_JOBS = [
 ]
 LONG = "a-very-long-name-" * 3
 SERIOUS = """axe.run().then(({violations}) => violations
-    .filter((one) => ["serious", "critical"].includes(one.impact)).map((one) => `${one.id}: ${one.nodes[0].html}`))"""
+    .filter((one) => ["serious", "critical"].includes(one.impact))
+    .map((one) => `${one.id}: ${one.nodes[0].html}`))"""
 UNREACHABLE = """[...document.querySelectorAll("a[href], button, input, select, textarea, summary")]
     .filter((one) => one.checkVisibility() && one.tabIndex < 0 && !one.matches("[data-cell], [aria-hidden]"))
     .map((one) => one.outerHTML)"""

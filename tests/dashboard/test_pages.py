@@ -143,7 +143,7 @@ def test_the_overview_and_the_map_agree_on_what_is_free_reserved_and_closed(make
 
 def test_only_a_site_admin_drains_from_the_map(pool, pages):
     assert pool.user("eve").browser().post("/gpus/drain/", {"drain": "lab/n-0"}).status_code == 403
-    assert pages.post("/gpus/drain/?search=n", {"drain": "lab/n-0"}).url == "/gpus/?search=n"
+    assert pages.post("/gpus/drain/?search=n", {"drain": "lab/n-0"}).url == "/gpus/?search=n#act-lab-n-0"
     [(_, _, [(node, _)])] = pages.get("/gpus/?show=closed").context["groups"]
     assert (node.name, node.state) == ("n-0", "drained")
 

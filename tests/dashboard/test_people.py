@@ -46,9 +46,14 @@ def test_a_token_is_shown_once_and_only_its_owner_revokes_it(pool):
 def test_groups_are_set_for_a_user_or_as_a_whole(pool, pages):
     pages.post("/people/", {"action": "invite", "username": " ada ", "groups": "@vision leads,"})
     pool.user("bo")
-    pages.post("/people/", {"action": "group", "name": "@vision", "members": "bo,\r\nadmin"})
-    pages.post("/people/", {"action": "group", "name": "leads", "members": ""})
-    assert pages.get("/people/").context["groups"] == {"vision": ["admin", "bo"]}
+    said = pages.post(
+        "/people/", {"action": "group", "name": "@Vision", "members": "bo,\r\nadmin"}, follow=True
+    )
+    assert "In @vision: added bo, admin." in said.text
+    opened = pages.get("/people/?group=leads").context["group_typed"]
+    pages.post("/people/", opened | {"action": "group", "members": ""})
+    assert pages.get("/people/").context["groups"] == {"vision": ["ada", "admin", "bo"]}
+    assert pages.post("/people/", {"action": "group", "name": "vision"}).status_code == 400
 
 
 @pytest.mark.parametrize(

@@ -77,6 +77,7 @@ def test_only_what_was_typed_changes(pool):
             {"max__*": "1", "resource": "gpus"},
             ("Max of another resource", "'gpus' is not a resource"),
         ),
+        ("edit=research", {"max__*": "1", "resource": "GPU"}, ("Another resource", "GPU has its own row")),
         ("add=root", {"name": "a.b"}, ("Name", "'a.b' is not allowed here.")),
         ("add=root", {"name": "other"}, ("Name", "There is already a queue root.other.")),
         ("remove=other", {}, ("", "root.other cannot be removed while it has 1 unfinished job.")),
@@ -120,10 +121,11 @@ def test_a_queues_admin_divides_it_and_no_more(pool):
     for caller, query in (
         (lead, "edit=research"),
         (lead, "edit=other"),
-        (pool.user("eve"), "edit=research.speech"),
+        (lead, "remove=other"),
     ):
-        editor = Editor(caller, query).type(max__gpu="1" if "speech" in query else "9")
+        editor = Editor(caller, query).type(max__gpu="9")
         assert (bool(editor.preview()["problems"]), editor.press().status_code) == (True, 403)
+    assert pool.user("eve").browser().get("/queues/?edit=other").status_code == 403
     page = lead.browser().get("/queues/").text
     assert ("Edit root.research.speech" in page, "Edit root.other" in page) == (True, False)
 
@@ -152,3 +154,23 @@ def test_with_a_file_it_exports_what_it_would_have_saved(pool, settings, tmp_pat
     assert "memory: 16Gi\n  min_runtime: 1h30m" in exported
     [change] = pool.admin.ok("PUT", "queue-tree/?dry_run=true", exported)["changes"]
     assert change["after"] == {"max": {"memory": 16 * 2**30}, "min_runtime": 5400}
+
+
+def test_a_revert_leaves_a_later_edit_of_another_resource(pool):
+    for limit in ({"gpu": 2}, {"cpu": 9}):
+        pool.admin.ok("PATCH", "queues/other/", {"max": limit})
+    Editor(pool.admin, "revert=3").preview_and_save()
+    assert declared(pool, 1)["max"] == {"cpu": 9}
+
+
+def test_the_preview_names_strangers_and_the_jobs_that_a_timeout_would_flag(pool, clock):
+    pool.user("ada")
+    idle = pool.run(job(gpu=1, queue="other", env={"SIMULATED_UTILIZATION": 0}), "running")["id"]
+    pool.sample_for(clock, 3)
+    editor = Editor(pool.admin, "edit=other").type(submitters="ada, Ada", idle_timeout="4m")
+    assert editor.preview()["preview"].idle == []
+    shown = editor.type(idle_timeout="2m").preview()
+    assert [one.id for one in shown["consequences"][-1].jobs] == [idle]
+    assert shown["preview"].notes == [
+        "'Ada', among the submitters of root.other, is no user or group yet. Did you mean 'ada'?"
+    ]

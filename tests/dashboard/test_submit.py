@@ -11,7 +11,7 @@ from jobs.models import Job
 from muster.specs.job import JobSpec
 from muster.specs.limits import Limits
 from muster.specs.parsing import as_yaml, parse_document
-from tests.documents import job
+from tests.documents import cluster, job
 
 FORM = {
     "nonce": "n",
@@ -111,6 +111,7 @@ def test_a_form_without_role_rows_is_not_submitted_without_its_gpus(pages):
 def test_yaml_to_form_and_back_and_a_clone_lose_nothing(pool, pages):
     form = pages.post("/submit/", {"yaml": EVERY_KEY, "action": "form"}).context["form"]
     assert (form.text("env"), form.roles[1].text("gpu")) == ("V=1.10\nON=on\nEMPTY=", "0.5")
+    assert form.text("command") == """["python", "-c", "print('a b')"]"""
     again = pages.post("/submit/", form.data | {"action": "yaml"}).context["form"].text("yaml")
     first = pool.admin.submit(EVERY_KEY)
     pages.post("/submit/", pages.get(f"/submit/?clone={first}").context["form"].data)
@@ -175,6 +176,15 @@ def test_the_verdict_needs_no_name_or_command_and_stores_nothing(pool, pages):
         form = {"action": "preview", "role0-name": "", "role0-replicas": tasks, "role0-gpu": gpus}
         assert said in pages.post("/submit/", form).text
     assert Job.objects.count() == 1
+
+
+def test_a_clone_names_its_cluster_only_if_that_was_a_choice(make_pool):
+    pool = make_pool(cluster("simulated"), cluster("simulated", name="far"))
+    clones = (
+        pool.admin.browser().get(f"/submit/?clone={pool.admin.submit(job(cluster=name))}")
+        for name in (None, "far")
+    )
+    assert [clone.context["form"].text("cluster") for clone in clones] == ["", "far"]
 
 
 def test_the_example_runs_for_a_user_with_several_queues_and_no_default(pool):
