@@ -1,6 +1,7 @@
 from dataclasses import dataclass
+from datetime import datetime
 from itertools import groupby
-from typing import Literal
+from typing import Literal, NamedTuple
 from urllib.parse import quote
 
 from django.contrib import messages
@@ -18,7 +19,7 @@ from control.census import last_census
 from control.inventory import describe_nodes, present_nodes, set_drained
 from dashboard.pages import from_url, page, render_live, shared_among
 from jobs.idleness import IDLE_BELOW_PERCENT
-from jobs.models import Job
+from jobs.models import Attempt, Job
 from jobs.usage import live_allocations
 from muster.specs import replies
 from muster.specs.document import Document
@@ -29,8 +30,14 @@ from muster.specs.wording import describe_holder, describe_measure
 NODES_ON_A_PAGE = 50
 _MEASURES = ("utilization", "memory_used", "power", "temperature")
 
-Holders = dict[int, tuple[str, str]]
-"""Each job's name and owner."""
+
+class Holder(NamedTuple):
+    name: str
+    owner: str
+    started_at: datetime | None
+
+
+Holders = dict[int, Holder]
 
 
 class MapFilters(Document):
@@ -72,8 +79,9 @@ def gpu_map(request: HttpRequest, user: User) -> HttpResponse:
     shown = Paginator(filters.matching(), NODES_ON_A_PAGE).get_page(request.GET.get("page"))
     nodes = sorted(describe_nodes(shown), key=lambda node: (not node.devices, _group_of(node)))
     ids = {job_id for node in nodes for device in node.devices for job_id in device.jobs}
-    jobs = Job.objects.filter(pk__in=ids).values_list("pk", "name", "owner__username")
-    holders = {job_id: (name, owner) for job_id, name, owner in jobs}
+    attempts = Attempt.objects.filter(job__in=ids, finished_at=None).order_by()
+    rows = attempts.values_list("job", "job__name", "job__owner__username", "started_at")
+    holders = {row[0]: Holder(*row[1:]) for row in rows}
 
     def cells(node: replies.Node) -> list[Cell]:
         held = census.reserved.get(node.cluster, {}).get(node.name, {})
@@ -96,15 +104,19 @@ def _group_of(node: replies.Node) -> tuple[str, str]:
 
 def _cell(node: replies.Node, device: replies.Device, held_for: int | None, holders: Holders) -> Cell:
     reading, jobs = device.reading, [job_id for job_id in device.jobs if job_id in holders]
+    # A reading from before its job began would show every new job as idle.
+    starts = [holders[job_id].started_at for job_id in jobs]
+    if reading and jobs and not any(start and start <= reading.at for start in starts):
+        reading = None
     level, shared = (
         reading.utilization if reading else None,
         (bool(jobs) and device.used < 1) or len(jobs) > 1,
     )
     kind, who = _kind_of(node, device, held_for)
     if kind == "busy":
-        who = ", ".join(dict.fromkeys(holders[job_id][1] for job_id in jobs))
+        who = ", ".join(dict.fromkeys(holders[job_id].owner for job_id in jobs))
         kind = "idle" if level is not None and level < IDLE_BELOW_PERCENT else kind
-    facts = [f"job {job_id} ({holders[job_id][0]}) of {holders[job_id][1]}" for job_id in jobs]
+    facts = [f"job {job_id} ({holders[job_id].name}) of {holders[job_id].owner}" for job_id in jobs]
     facts += filter(None, [describe_holder(device.model_copy(update={"jobs": []}))])
     facts += [f"reserved for job {held_for}"] if held_for else []
     facts = [*(facts or [who.lower()]), *["held but idle"] * (kind == "idle")]

@@ -74,8 +74,8 @@ class QueueForm(TextForm):
     def settings(self) -> list[forms.BoundField]:
         return [self[name] for name in self.fields if name not in self._APART and "." not in name]
 
-    def uses_settings(self) -> bool:
-        return any(field.value() for field in self.settings())
+    def settings_in_use(self) -> int:
+        return sum(bool(field.value()) for field in self.settings())
 
     def applied_to(self, declared: Mapping[str, Any]) -> dict[str, Any]:
         settings = dict(declared) | {key: dict(declared.get(key, {})) for key in QUOTA_KEYS}

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, timedelta
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from django.db.models import Sum
+from django.db.models import F, FloatField, Func, Sum, TextField
+from django.db.models.functions import Cast, Substr
 from django.utils import timezone
 from pydantic import Field, PlainValidator, WithJsonSchema, model_validator
 
@@ -112,18 +113,28 @@ def usage_report(query: UsageQuery) -> Report:
     return report
 
 
+class _Seconds(Func):
+    """Since 1970. Django's own date functions call Python for each row on SQLite."""
+
+    template = "EXTRACT(EPOCH FROM %(expressions)s)"
+    output_field = FloatField()
+
+    def as_sqlite(self, compiler: Any, connection: Any, **extra: Any) -> Any:
+        return self.as_sql(
+            compiler, connection, template="((julianday(%(expressions)s) - 2440587.5) * 86400)"
+        )
+
+
 def _held_now(query: UsageQuery) -> Iterator[tuple[str, str, date, float]]:
-    now, live = timezone.now(), live_allocations().exclude(device=None)
-    groups = live.values_list(_NAME_IN_ALLOCATIONS[query.by], "resource", "taken_at").annotate(Sum("amount"))
-    begun: defaultdict[tuple[str, str, date], list[float]] = defaultdict(lambda: [0, 0])
-    for name, kind, taken_at, amount in groups:
-        sums = begun[name, kind, taken_at.date()]
-        sums[0] += amount
-        sums[1] += amount * taken_at.timestamp()
-    for (name, kind, first), (amount, weighted_start) in begun.items():
-        day = max(first, query.first_day)
+    now, start = timezone.now(), _Seconds("taken_at")
+    live = live_allocations().exclude(device=None).annotate(day=Substr(Cast("taken_at", TextField()), 1, 10))
+    groups = live.values_list(_NAME_IN_ALLOCATIONS[query.by], "resource", "day")
+    for name, kind, begun, amount, weighted in groups.annotate(
+        Sum("amount"), weighted=Sum(F("amount") * start)
+    ):
+        day = max(first := date.fromisoformat(begun), query.first_day)
         while day <= min(query.last_day, now.date()):
             midnight = end_of(day).timestamp()
-            start = weighted_start / amount if day == first else midnight - 86400
-            yield name, kind, day, amount * max(min(midnight, now.timestamp()) - start, 0)
+            since = weighted / amount if day == first else midnight - 86400
+            yield name, kind, day, amount * max(min(midnight, now.timestamp()) - since, 0)
             day += timedelta(days=1)

@@ -18,3 +18,7 @@ document.addEventListener("formdata", ({ formData }) => {
 // Reloading the answer to a form then fetches the page, and does not send the form again.
 history.replaceState(history.state, "");
 document.querySelector('[aria-invalid="true"]')?.focus();
+
+// On a phone the pages' links do not all fit.
+const current = document.querySelector(".top [aria-current]");
+if (current) current.parentElement.scrollLeft = current.offsetLeft - innerWidth / 2;

@@ -126,6 +126,7 @@ def test_a_search_covers_the_whole_log_and_its_text_is_no_pattern(local_pool):
 def test_the_overview_and_the_map_agree_on_what_is_free_reserved_and_closed(make_pool):
     pool = make_pool(cluster("simulated", nodes=4))
     pool.admin.ok("POST", "nodes/n-3/drain/")
+    pool.sample()
     for document in (job(gpu=2.0, time_limit="1h"), job(gpu=0.5), job(gpu=4, time_limit="9h")):
         pool.run(document, "running")
     gang = pool.run(job(replicas=3, gpu=3), "reserving")["id"]
