@@ -33,7 +33,7 @@ from server import celery_app  # noqa: F401  Its broker is in memory, and takes 
 
 TEAMS, USERS, DAYS, MODELS = 10, 50, 180, ("A100", "H100")
 REALLY_RUN = 250
-REPEATS = 15
+REPEATS = 7
 SIZES = ((1, 1), (1, 2), (1, 4), (2, 2), (1, 8))
 
 
@@ -199,7 +199,7 @@ def measure() -> dict[str, dict[str, Any]]:
     }
     return {
         "pages": {name: timed(partial(browser.get, url), REPEATS) for name, url in urls.items()},
-        "planned": {name: timed(request, 3) for name, request in planned.items()},
+        "planned": {name: timed(request, 1) for name, request in planned.items()},
     }
 
 

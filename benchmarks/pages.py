@@ -4,6 +4,7 @@ import argparse
 import json
 import sys
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -12,13 +13,25 @@ from benchmarks.processes import in_own_process
 
 SMALL, LARGE = (100, 1000), (1000, 100_000)
 OPEN_PAGES, CHANGES = 200, 1000
+ROUNDS = 3
 
 
-def measure_size(nodes: int, past: int) -> dict[str, Any]:
-    with TemporaryDirectory(prefix="muster-benchmark-") as folder:
-        print(f"Filling a pool of {nodes:,} nodes and {past:,} past jobs.", file=sys.stderr)
-        size = in_own_process("long_history", Path(folder), "fill", str(nodes), str(past))
-        return {"size": size, **in_own_process("long_history", Path(folder), "measure")}
+def measure_sizes(*sizes: tuple[int, int], rounds: int = ROUNDS) -> list[dict[str, Any]]:
+    """The sizes take turns, so that a machine whose speed drifts slows all of them alike."""
+    with TemporaryDirectory(prefix="muster-benchmark-") as top:
+        folders, filled = [Path(top, str(number)) for number in range(len(sizes))], []
+        for folder, (nodes, past) in zip(folders, sizes, strict=True):
+            print(f"Filling a pool of {nodes:,} nodes and {past:,} past jobs.", file=sys.stderr)
+            folder.mkdir()
+            filled.append(in_own_process("long_history", folder, "fill", str(nodes), str(past)))
+        runs = [[in_own_process("long_history", one, "measure") for one in folders] for _ in range(rounds)]
+    return [{"size": size, **_medians([run[at] for run in runs])} for at, size in enumerate(filled)]
+
+
+def _medians(runs: list[Any]) -> Any:
+    if isinstance(runs[0], dict):
+        return {key: _medians([run[key] for run in runs]) for key in runs[0]}
+    return median(runs)
 
 
 def compare(small: dict[str, Any], large: dict[str, Any]) -> dict[str, Any]:
@@ -37,7 +50,7 @@ def main() -> None:
     parser.add_argument("--only", choices=["sizes", "burst"])
     only, figures = parser.parse_args().only, dict[str, Any]()
     if only != "burst":
-        small, large = measure_size(*SMALL), measure_size(*LARGE)
+        small, large = measure_sizes(SMALL, LARGE)
         pages = compare(small["pages"], large["pages"])
         figures |= {
             "worst_page_ratio": max(page["ratio"] for page in pages.values()),

@@ -127,7 +127,11 @@ class _Seconds(Func):
 
 def _held_now(query: UsageQuery) -> Iterator[tuple[str, str, date, float]]:
     now, start = timezone.now(), _Seconds("taken_at")
-    live = live_allocations().exclude(device=None).annotate(day=Substr(Cast("taken_at", TextField()), 1, 10))
+    live = (
+        live_allocations()
+        .filter(device__isnull=False)
+        .annotate(day=Substr(Cast("taken_at", TextField()), 1, 10))
+    )
     groups = live.values_list(_NAME_IN_ALLOCATIONS[query.by], "resource", "day")
     for name, kind, begun, amount, weighted in groups.annotate(
         Sum("amount"), weighted=Sum(F("amount") * start)

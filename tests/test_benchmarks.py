@@ -65,7 +65,7 @@ def test_the_pass_that_is_timed_starts_jobs_from_a_long_queue():
 
 @pytest.mark.slow
 def test_every_page_that_is_timed_answers_with_a_history():
-    figures = pages.measure_size(20, 500)
+    [figures] = pages.measure_sizes((20, 500), rounds=1)
     assert figures["size"]["past"] == 500
     assert all(page["queries"] for part in ("pages", "planned") for page in figures[part].values())
 

@@ -145,6 +145,14 @@ class Migration(migrations.Migration):
             ),
         ),
         migrations.AddIndex(
+            model_name="allocation",
+            index=models.Index(
+                condition=models.Q(("device__isnull", False), ("released_at", None)),
+                fields=["job", "resource", "amount", "taken_at", "device", "released_at"],
+                name="live_devices",
+            ),
+        ),
+        migrations.AddIndex(
             model_name="job",
             index=models.Index(fields=["state", "id"], name="newest_in_a_state"),
         ),

@@ -105,6 +105,12 @@ class Allocation(models.Model):
             models.Index(fields=["job"], condition=Q(released_at=None), name="live_allocations"),
             models.Index(fields=["device", "amount"], condition=Q(released_at=None), name="device_holders"),
             models.Index(fields=["node"], condition=Q(released_at=None), name="live_on_a_node"),
+            # It has all that the usage report reads, which then need not visit the table.
+            models.Index(
+                fields=["job", "resource", "amount", "taken_at", "device", "released_at"],
+                condition=Q(released_at=None, device__isnull=False),
+                name="live_devices",
+            ),
         ]
 
     def __str__(self) -> str:
