@@ -20,7 +20,8 @@ def members_by_group() -> dict[str, list[str]]:
 
 def as_spelt(names: Sequence[str]) -> list[str]:
     """Queues tell `Vision` from `vision`, and a person who types one means the other."""
-    known = {name.lower(): name for name in members_by_group()} | {name: name for name in members_by_group()}
+    groups = members_by_group()
+    known = {name.lower(): name for name in groups} | {name: name for name in groups}
     return [known.get(name) or known.get(name.lower(), name) for name in names]
 
 

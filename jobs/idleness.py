@@ -47,11 +47,10 @@ def note_idleness(
             since, until = since or now, fresh_until
         if (since, until) != before:
             changed.append(Attempt(pk=attempt_id, idle_since=since, idle_until=until))
-        timeout = idle_timeout(queues, path) if since else None
-        overdue = bool(since and timeout and (now - since).total_seconds() >= timeout)
-        if overdue and timeout and not flagged_since and attempt_id in idle:
+        timeout = _passed_timeout(queues, path, since, now)
+        if timeout and not flagged_since and attempt_id in idle:
             _flag(attempts.lock_job(job_id), since, now, timeout)
-        elif flagged_since and not overdue:
+        elif flagged_since and not timeout:
             why = (
                 "its GPUs are working"
                 if attempt_id in busy
@@ -61,6 +60,15 @@ def note_idleness(
             )
             _unflag(attempts.lock_job(job_id), "no_longer_idle", Reason(f"No longer counts as idle: {why}."))
     Attempt.objects.bulk_update(changed, ["idle_since", "idle_until"], batch_size=100)
+
+
+def _passed_timeout(
+    queues: Mapping[str, QueueSettings], path: str, since: datetime | None, now: datetime
+) -> float | None:
+    """The queue's `idle_timeout`, once the job has been idle for that long."""
+    if since and (timeout := idle_timeout(queues, path)) and (now - since).total_seconds() >= timeout:
+        return timeout
+    return None
 
 
 def _flag(job: Job, since: datetime, now: datetime, timeout: float) -> None:
@@ -102,5 +110,5 @@ def about_to_be_flagged(queues: Mapping[str, QueueSettings]) -> list[int]:
     return sorted(
         job_id
         for job_id, path, since in idle.values_list("job", "job__queue__path", "idle_since")
-        if since and (timeout := idle_timeout(queues, path)) and (now - since).total_seconds() >= timeout
+        if _passed_timeout(queues, path, since, now)
     )

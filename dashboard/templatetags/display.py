@@ -21,7 +21,6 @@ register.filter("devices", wording.describe_devices)
 register.filter("duration", format_duration)
 register.filter("efficiency", wording.describe_efficiency)
 register.filter("hours", wording.describe_hours)
-register.filter("job_names", wording.name_jobs)
 register.filter("reservation", wording.describe_reservation)
 
 _SECTIONS = {

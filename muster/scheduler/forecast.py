@@ -93,10 +93,8 @@ def forecast(snapshot: Snapshot, first: Plan, job_id: int) -> Forecast:
         if job_id in _failing(decided):
             return Forecast(None, fails_on_timeout=True)
         snapshot = carried_out(snapshot, decided)
-        timeouts.update(_timed_out(decided))
-        snapshot = _without_timeouts(
-            snapshot, {key for key in _timed_out(decided) if timeouts[key] >= MOST_TIMEOUTS}
-        )
+        timeouts.update(timed_out := _timed_out(decided))
+        snapshot = _without_timeouts(snapshot, {key for key in timed_out if timeouts[key] >= MOST_TIMEOUTS})
         effort -= decided.searched_in_vain
         effort -= EFFORT_OF_A_PASS + nodes + len(snapshot.running) + EFFORT_OF_A_CLASS * len(snapshot.waiting)
         if (now := min(_moments(snapshot, decided, job_id), default=inf)) == inf:
