@@ -25,6 +25,7 @@ class Work(StrEnum):
     SCHEDULE = "muster.schedule"
     DRIVE = "muster.drive"
     CLEAR_ORPHANS = "muster.clear_orphans"
+    PROVISION = "muster.provision"
     AUDIT = "muster.audit"
     RELOAD_QUEUES = "muster.reload_queues"
     SWEEP = "muster.sweep"

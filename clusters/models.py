@@ -50,6 +50,9 @@ class Node(models.Model):
     up = models.BooleanField(default=True)
     note = models.TextField(default="")
     drained = models.BooleanField(default=False, help_text="An admin has closed it to new tasks.")
+    cordoned = models.BooleanField(default=False, help_text="Its back end has closed it to new tasks.")
+    taints = models.JSONField(default=list)
+    external = models.JSONField(default=dict, help_text="The CPU and memory in use outside Muster.")
     silent_since = models.DateTimeField(null=True, help_text="When it was first seen down, or not listed.")
     present = models.BooleanField(default=True)
 

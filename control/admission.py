@@ -1,7 +1,5 @@
 """Whether one job document can be accepted, and as what. Nothing here writes."""
 
-import hashlib
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +11,7 @@ from accounts.models import User
 from clusters.models import Cluster
 from control.backends import submitter_for
 from control.snapshot import request_of
+from control.tailoring import class_for, origin_of
 from control.world import World
 from jobs.models import JobClass
 from muster.scheduler import EmptyPool
@@ -44,6 +43,7 @@ class Examined:
     spec: JobSpec
     job_class: JobClass
     """Not saved yet."""
+    details: Mapping[str, Any]
     notes: Sequence[str]
     private_env: dict[str, str] | None
     misfits: Sequence[Problem]
@@ -80,7 +80,7 @@ class Admission:
         spec, notes = frameworks.prepare(_parse(data))
         queue, tree = self._queue(spec), self.world.tree
         cluster = self._cluster(spec, queue)
-        submitter = self._submitter(cluster)
+        submitter = open_submitter(cluster, self._owner)
         notes += submitter.check(spec)
         _check_submitter_can(spec, cluster, submitter)
         if spec.gang.on_timeout == "fail" and not spec.gang.timeout:
@@ -88,22 +88,17 @@ class Admission:
         if not spec.time_limit and (limit := default_time_limit(tree.settings, queue.path)):
             spec = spec.model_copy(update={"time_limit": limit})
             notes.append(f"It has no time_limit, so it gets {format_duration(limit)} from {queue.path}.")
-        job_class = new_class(
-            owner=self._owner,
-            queue=queue,
-            cluster=cluster,
-            priority=spec.priority,
-            roles=_roles(spec, submitter.settings.per_gpu),
-            preemption=spec.preemption,
-            within=spec.within or "",
-        )
+        tailoring = submitter.tailor(spec, origin_of(tree, queue.path, self._owner))
+        notes += tailoring.notes
+        job_class = class_for(spec, tailoring, owner=self._owner, queue=queue, cluster=cluster)
         if job_class.digest not in self._misfits:
             self._misfits[job_class.digest] = self._empty.problems(request_of(job_class))
         misfits = self._misfits[job_class.digest] + too_long(tree, queue.path, spec.time_limit)
         if misfits and must_fit:
             raise CannotRun(*misfits)
         stored = spec.model_copy(update={"queue": queue.path, "cluster": cluster.name, "in_place": None})
-        return Examined(stored, job_class, notes, spec.in_place.env if spec.in_place else None, misfits)
+        private_env = spec.in_place.env if spec.in_place else None
+        return Examined(stored, job_class, tailoring.details, notes, private_env, misfits)
 
     @cached_property
     def _default_queue(self) -> str:
@@ -129,16 +124,17 @@ class Admission:
             raise CannotRun.at("cluster", f"There is no cluster {quoted(name)}. {suggest(name, clusters)}")
         return clusters[name]
 
-    def _submitter(self, cluster: Cluster) -> Submitter:
-        try:
-            submitter = submitter_for(cluster)
-        except BrokenPlugin:
-            message = f"The cluster {cluster.name} is broken: its submitter failed to load. Tell an admin."
-            raise CannotRun.at("cluster", message) from None
-        if not self._owner.is_superuser and (why := submitter.admins_only()):
-            message = f"The cluster {cluster.name} takes jobs only from site admins, because {why}."
-            raise Forbidden.at("cluster", message)
-        return submitter
+
+def open_submitter(cluster: Cluster, user: User) -> Submitter:
+    try:
+        submitter = submitter_for(cluster)
+    except BrokenPlugin:
+        message = f"The cluster {cluster.name} is broken: its submitter failed to load. Tell an admin."
+        raise CannotRun.at("cluster", message) from None
+    if not user.is_superuser and (why := submitter.admins_only()):
+        message = f"The cluster {cluster.name} takes jobs only from site admins, because {why}."
+        raise Forbidden.at("cluster", message)
+    return submitter
 
 
 def find_leaf(tree: QueueTree, typed: str) -> Queue:
@@ -160,20 +156,6 @@ def too_long(tree: QueueTree, path: str, time_limit: float | None) -> list[Probl
     asked = f"a time limit of {format_duration(time_limit)}" if time_limit else "no time limit"
     return [
         Problem("time_limit", f"The job has {asked}, but {path} allows at most {format_duration(longest)}.")
-    ]
-
-
-def new_class(*, owner: User, queue: Queue, cluster: Cluster, **shape: Any) -> JobClass:
-    identity = json.dumps([owner.pk, queue.pk, cluster.pk, shape], sort_keys=True)
-    digest = hashlib.sha256(identity.encode()).hexdigest()
-    return JobClass(digest=digest, owner=owner, queue=queue, cluster=cluster, **shape)
-
-
-def _roles(spec: JobSpec, per_gpu: Mapping[str, int]) -> list[dict[str, Any]]:
-    return [
-        {"name": name, "replicas": role.replicas, "size": role.task_size(per_gpu)}
-        | ({"gpu_models": role.gpu_model} if role.gpu_model else {})
-        for name, role in spec.roles.items()
     ]
 
 

@@ -10,6 +10,7 @@ from django.utils import timezone
 
 import bus
 from control.backends import common_settings
+from control.growth import commit_growth
 from control.world import World
 from jobs import attempts, reservations
 from jobs.models import Job, JobClass, Reservation
@@ -55,6 +56,7 @@ def commit_plan(world: World, decided: Plan) -> None:
         _reserve(unchanged[job_id], decided, stored.get(job_id))
     _evict(decided.evictions, unchanged)
     _store_waits(decided)
+    commit_growth(decided.growing)
 
 
 def _gang(world: World, start: Start, job: Job, timeouts: Mapping[str, float]) -> PlacedGang:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 
 from django.db import transaction
@@ -13,13 +13,15 @@ from django.utils import timezone
 import bus
 from clusters.models import Cluster
 from control.backends import submitter_for
+from control.failures import clean_line
+from control.tailoring import refit, tailoring_of
 from jobs import attempts
-from jobs.models import Attempt, PrivateEnvironment, Task
+from jobs.models import Attempt, Job, PrivateEnvironment, Task
 from jobs.states import Move, Outcome, TaskState
 from jobs.transitions import Reason
 from muster.specs import frameworks
 from muster.specs.launch import Gang, Launch, Member
-from muster.submitters.protocol import Refused, Submitter
+from muster.submitters.protocol import Refused, Submitter, TurnedAway
 
 # After this long a batch is taken to have died with its worker. Every call is safe to repeat.
 CLAIM = timedelta(seconds=60)
@@ -109,25 +111,31 @@ def _do_what_is_due(attempt: Attempt, submitter: Submitter) -> _Result:
         if attempt.stop_after > timezone.now():
             return _Result(due_next=attempt.stop_after)
         submitter.stop(attempt.key, attempt.job.grace)
+        if attempt.next_move == Move.REQUEUE and not attempt.stop_sent_at:
+            _revise(attempt.job, submitter)
         return _Result({"stop_sent_at": attempt.stop_sent_at or timezone.now()}, timezone.now() + REPEAT)
     try:
         _start_tasks(attempt, submitter)
-    except Refused as refusal:
-        _fail(attempt, str(refusal))
+    except (Refused, TurnedAway) as refusal:
+        _give_up(attempt, refusal)
         return _Result()
     return _Result({"launched_at": attempt.launched_at or timezone.now()})
 
 
 def _start_tasks(attempt: Attempt, submitter: Submitter) -> None:
     tasks = list(attempt.tasks.select_related("node"))
+    restarting = [task for task in tasks if task.run and task.state == TaskState.STARTING]
+    if attempt.launched_at:
+        submitter.tend(attempt.key)
+        if not restarting:
+            return
     launch = _render(attempt, tasks, submitter)
     private = PrivateEnvironment.objects.filter(job=attempt.job).first()
     secrets = private.variables if private else {}
     if not attempt.launched_at:
         submitter.start(launch, secrets)
-    for task in tasks:
-        if task.run and task.state == TaskState.STARTING:
-            submitter.restart(launch, task.name, secrets)
+    for task in restarting:
+        submitter.restart(launch, task.name, secrets)
 
 
 def _render(attempt: Attempt, tasks: list[Task], submitter: Submitter) -> Launch:
@@ -136,16 +144,31 @@ def _render(attempt: Attempt, tasks: list[Task], submitter: Submitter) -> Launch
         for t in tasks
     ]
     gang = Gang(key=attempt.key, job_id=attempt.job_id, attempt=attempt.number, members=members)
-    return frameworks.render(attempt.job.spec, gang, submitter.addresses(gang))
+    launch = frameworks.render(attempt.job.spec, gang, submitter.addresses(gang))
+    return replace(launch, details=attempt.job.details)
+
+
+def _revise(stale: Job, submitter: Submitter) -> None:
+    before = tailoring_of(stale)
+    if (now := submitter.revise(before)) != before:
+        with transaction.atomic():
+            if (job := attempts.lock_job(stale.pk)).job_class_id == stale.job_class_id:
+                refit(job, now)
+                job.save(update_fields=["job_class", "details"])
 
 
 @transaction.atomic
-def _fail(stale: Attempt, words: str) -> None:
+def _give_up(stale: Attempt, refusal: Refused | TurnedAway) -> None:
     attempt = attempts.lock_job(stale.job_id).attempts.get(pk=stale.pk)
-    if not attempt.outcome:
-        refused = "The cluster refused to start it"
-        attempts.decide(attempt, Outcome.FAILED, Move.FAIL, Reason(f"{refused}.", f"{refused}: {words}"))
-        attempts.stop(attempt)
+    if attempt.outcome:
+        return
+    if isinstance(refusal, TurnedAway):
+        opening = "The cluster would not start it now, so the gang was taken back"
+        attempts.take_back(attempt, Reason(f"{opening}.", f"{opening}: {clean_line(str(refusal))}"), [])
+    else:
+        opening = "The cluster refused to start it"
+        attempts.decide(attempt, Outcome.FAILED, Move.FAIL, Reason(f"{opening}.", f"{opening}: {refusal}"))
+    attempts.stop(attempt)
 
 
 def clear_orphans(cluster_id: int) -> None:

@@ -21,10 +21,13 @@ def explain_exit(task: str, end: Exit) -> Reason:
     if end.cause == Cause.REFUSED:
         code = f" (exit code {end.code})" if end.code else ""
         return Reason(
-            f"{task} could not start{code}.", f"{task} could not start{code}: {_clean(end.message)}"
+            f"{task} could not start{code}.", f"{task} could not start{code}: {clean_line(end.message)}"
         )
+    if end.cause == Cause.TURNED_AWAY:
+        opening = f"{task} was turned away, so the gang was taken back"
+        return Reason(f"{opening}.", f"{opening}: {clean_line(end.message)}.")
     if end.cause != Cause.EXITED:
-        why = _clean(end.message) or "something other than Muster stopped it"
+        why = clean_line(end.message) or "something other than Muster stopped it"
         return Reason(f"{task} was lost.", f"{task} was lost: {why}.")
     what = f"{task} {_how_it_ended(end)}"
     line = last_error_line(end.last_output) if end.code else ""
@@ -32,6 +35,8 @@ def explain_exit(task: str, end: Exit) -> Reason:
 
 
 def _how_it_ended(end: Exit) -> str:
+    if end.message:
+        return f"{end.message} (exit code {end.code})"
     if end.signal:
         return f"was killed by {_signal_name(end.signal) or 'a signal'} (signal {end.signal})"
     # A shell reports the signal that killed its child as 128 + N.
@@ -46,11 +51,11 @@ def _signal_name(number: int) -> str | None:
 def last_error_line(output: str) -> str:
     """The last line near the end that looks like an error, or else the last of all."""
     own_output = _TORCHRUN_REPORT.split(output)[0] or output
-    lines = [line for raw in own_output.splitlines() if (line := _clean(raw))][-LINES_SEARCHED:]
+    lines = [line for raw in own_output.splitlines() if (line := clean_line(raw))][-LINES_SEARCHED:]
     return next(filter(_ERROR_LINE.search, reversed(lines)), lines[-1] if lines else "")
 
 
-def _clean(text: str) -> str:
+def clean_line(text: str) -> str:
     words = "".join(c if c.isprintable() else " " for c in _TERMINAL_CODES.sub("", text)).split()
     line = " ".join(words)
     return line if len(line) <= LONGEST_LINE else line[: LONGEST_LINE - 3] + "..."

@@ -65,7 +65,8 @@ def outages() -> list[str]:
     if not scheduler_check().ok:
         return ["The scheduler has stalled, so waiting jobs will not start. Running jobs go on."]
     return [
-        f"The cluster {cluster} cannot be watched: {cluster.outage or 'it has gone silent'}."
+        f"The cluster {cluster} cannot be watched: {cluster.outage or 'it has gone silent'}. "
+        "Its jobs keep their last known state."
         for cluster in Cluster.objects.filter(active=True)
         if not cluster_check(cluster).ok
     ]

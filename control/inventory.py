@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -16,9 +17,11 @@ from accounts.users import require_admin
 from clusters.faults import clear_faults
 from clusters.models import Cluster, ClusterState, Device, Node
 from control.backends import common_settings
+from jobs.models import Task
 from jobs.usage import device_holders, used_by
 from muster.specs import replies
 from muster.specs.errors import Malformed, NotFound, quoted, suggest
+from muster.specs.node_rules import Taint
 from muster.specs.quantities import WHOLE, as_number, as_numbers
 from muster.submitters.protocol import NodeReport
 
@@ -35,46 +38,75 @@ def present_nodes(cluster: str | None = None) -> QuerySet[Node]:
     return nodes.select_related("cluster", "reading").order_by("cluster__position", "position")
 
 
-def store_nodes(cluster: Cluster, reports: Sequence[NodeReport]) -> None:
-    """What is no longer reported stays as a row, because past tasks refer to it."""
-    Node.objects.filter(cluster=cluster).update(present=False)
-    Device.objects.filter(node__cluster=cluster).update(present=False)
+def store_nodes(cluster: Cluster, reports: Sequence[NodeReport], stored: Sequence[NodeReport] | None) -> None:
+    """`stored` is the last that was, if known. What is no longer reported stays as a row, for past tasks."""
+    present, before = (
+        Node.objects.filter(cluster=cluster, present=True),
+        {one.name: one for one in stored or ()},
+    )
+    names = [report.name for report in reports]
+    listed = set(names)
+    left = [node_id for node_id, name in present.values_list("pk", "name") if name not in listed]
+    Node.objects.filter(pk__in=left).update(present=False)
+    moved = stored is None or names != list(before)
+    changed = [(at, one) for at, one in enumerate(reports) if moved or before[one.name] != one]
     nodes = Node.objects.bulk_create(
         [
             Node(
                 cluster=cluster,
-                name=report.name,
                 position=position,
-                capacity=dict(report.capacity),
-                labels=dict(report.labels),
-                up=report.up,
-                note=report.note,
+                **{field: getattr(report, field) for field in ("name", "up", "note", "cordoned")},
+                **{field: dict(getattr(report, field)) for field in ("capacity", "labels", "external")},
+                taints=list(report.taints),
             )
-            for position, report in enumerate(reports)
+            for position, report in changed
         ],
         update_conflicts=True,
         unique_fields=["cluster", "name"],
-        update_fields=["position", "capacity", "labels", "up", "note", "present"],
+        update_fields=[
+            "position",
+            "capacity",
+            "labels",
+            "up",
+            "note",
+            "cordoned",
+            "taints",
+            "external",
+            "present",
+        ],
     )
+    refitted = {
+        node: report.devices
+        for node, (_, report) in zip(nodes, changed, strict=True)
+        if report.name not in before or before[report.name].devices != report.devices
+    }
+    Device.objects.filter(node__in=[*left, *(node.pk for node in refitted)]).update(present=False)
     Device.objects.bulk_create(
         [
             Device(node=node, position=position, **vars(device))
-            for node, report in zip(nodes, reports, strict=True)
-            for position, device in enumerate(report.devices)
+            for node, devices in refitted.items()
+            for position, device in enumerate(devices)
         ],
         update_conflicts=True,
         unique_fields=["node", "kind", "address"],
         update_fields=["position", "model", "declared", "external_user", "present"],
     )
     heard, known = Q(up=True, present=True), Node.objects.filter(cluster=cluster)
-    known.filter(heard).update(silent_since=None)
+    known.filter(heard).exclude(silent_since=None).update(silent_since=None)
     known.filter(~heard, silent_since=None).update(silent_since=timezone.now())
-    replan(cluster)
+    # Other people's small pods come and go all the time. If each voided the plan, no long pass would commit.
+    if moved or any(
+        replace(one, external={}) != replace(before[one.name], external={}) for _, one in changed
+    ):
+        replan(cluster)
+    else:
+        bus.nudge(bus.Work.SCHEDULE)
 
 
 def lost_nodes(cluster: Cluster, now: datetime) -> frozenset[int]:
     timeout = timedelta(seconds=common_settings(cluster.settings).node_timeout)
-    silent = Node.objects.filter(cluster=cluster, silent_since__lte=now - timeout)
+    in_use = Task.objects.filter(attempt__cleaned=False, gone=False).values("node")
+    silent = Node.objects.filter(cluster=cluster, silent_since__lte=now - timeout, pk__in=in_use)
     # On one machine, a node that is no longer listed has only been renamed, and its tasks run on.
     return frozenset(
         (silent.filter(present=True) if cluster.machine else silent).values_list("pk", flat=True)
@@ -132,11 +164,15 @@ def _describe_node(node: Node, used: Counter[str], holders: Mapping[int, Counter
     }
     readings = _fresh_readings(node)
     up = node.up and node.cluster.state == ClusterState.UP
+    closed = node.drained or node.cordoned
     return replies.Node(
         name=node.name,
         cluster=node.cluster.name,
-        state="down" if not up else "up" if not node.drained else "draining" if used else "drained",
+        state="down" if not up else "up" if not closed else "draining" if used else "drained",
         drained=node.drained,
+        cordoned=node.cordoned,
+        taints=[f"{taint}:{taint.effect}" for taint in map(Taint._make, node.taints)],
+        external=as_numbers(node.external),
         note=node.note,
         labels=node.labels,
         capacity=as_numbers(capacity),

@@ -5,9 +5,9 @@ from typing import Any
 from django.db import transaction
 
 import bus
-from control.admission import find_leaf, new_class, too_long
+from control.admission import find_leaf, open_submitter, too_long
 from control.snapshot import request_of
-from control.submit import save_classes
+from control.tailoring import origin_of, refit, tailoring_of
 from control.world import World
 from jobs import attempts, reservations
 from jobs.access import Viewer, find_job
@@ -20,10 +20,11 @@ from muster.specs.durations import format_duration
 from muster.specs.errors import CannotRun, Conflict, Forbidden, Malformed
 from muster.specs.job import JobChanges
 from muster.specs.queue_rules import default_time_limit
+from muster.submitters.protocol import Tailoring
 from queues.models import Queue
+from queues.tree import QueueTree
 
 
-@transaction.atomic
 def edit_job(job_id: int, data: Any, viewer: Viewer) -> Job:
     """All of the changes, or none."""
     if not viewer.administers(path := find_job(job_id).queue.path):
@@ -33,6 +34,17 @@ def edit_job(job_id: int, data: Any, viewer: Viewer) -> Job:
     changes = JobChanges.parse(data)
     if not changes.model_fields_set:
         raise Malformed.at("", f"Nothing would change. Give one of: {', '.join(JobChanges.model_fields)}.")
+    # A queue may have its own pods. The back end is asked about them before anything is locked.
+    job, tailoring = find_job(job_id), None
+    if changes.queue is not None and job.details:
+        tree = QueueTree.load()
+        origin = origin_of(tree, find_leaf(tree, changes.queue).path, job.owner)
+        tailoring = open_submitter(job.cluster, viewer.user).tailor(job.spec, origin)
+    return _apply(job_id, changes, tailoring, viewer)
+
+
+@transaction.atomic
+def _apply(job_id: int, changes: JobChanges, tailoring: Tailoring | None, viewer: Viewer) -> Job:
     job, world = attempts.lock_job(job_id), World.load()
     queue, priority, limit = job.queue, job.job_class.priority, job.time_limit
     if changes.queue is not None or changes.priority is not None:
@@ -55,34 +67,35 @@ def edit_job(job_id: int, data: Any, viewer: Viewer) -> Job:
         and (problems := too_long(world.tree, queue.path, limit))
     ):
         raise CannotRun(*problems)
-    _reclassify(job, queue, priority, world, viewer)
+    _reclassify(job, queue, priority, tailoring or tailoring_of(job), world, viewer)
     _set_time_limit(job, limit, viewer)
     job.save()
     bus.nudge(bus.Work.SCHEDULE)
     return find_job(job_id)
 
 
-def _reclassify(job: Job, queue: Queue, priority: int, world: World, viewer: Viewer) -> None:
-    old, user = job.job_class, viewer.user
-    if (queue, priority) == (job.queue, old.priority):
+def _reclassify(
+    job: Job, queue: Queue, priority: int, tailoring: Tailoring, world: World, viewer: Viewer
+) -> None:
+    old, old_queue, user = job.job_class, job.queue, viewer.user
+    if (queue, priority) == (old_queue, old.priority):
         return
-    shape = {"roles": old.roles, "preemption": old.preemption, "within": old.within}
-    job_class = new_class(owner=job.owner, queue=queue, cluster=job.cluster, priority=priority, **shape)
-    if queue != job.queue:
-        if problems := EmptyPool(world.without_jobs()).problems(request_of(job_class)):
+    job.queue = queue
+    job.set_spec(job.spec.model_copy(update={"queue": queue.path, "priority": priority}))
+    refit(job, tailoring)
+    if queue != old_queue:
+        if problems := EmptyPool(world.without_jobs()).problems(request_of(job.job_class)):
             raise CannotRun(*problems)
         reservations.cancel(job, f"{user.username} moved the job", actor=user)
         record(
             job,
             "moved",
-            Reason(f"Moved from {job.queue.path} to {queue.path} by {user.username}."),
+            Reason(f"Moved from {old_queue.path} to {queue.path} by {user.username}."),
             actor=user,
         )
     if priority != old.priority:
         message = f"Priority changed from {old.priority} to {priority} by {user.username}."
         record(job, "reprioritised", Reason(message), actor=user)
-    job.queue, job.job_class = queue, save_classes([job_class])[job_class.digest]
-    job.set_spec(job.spec.model_copy(update={"queue": queue.path, "priority": priority}))
 
 
 def _set_time_limit(job: Job, limit: float | None, viewer: Viewer) -> None:

@@ -8,10 +8,12 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 
 from django.db import connection, transaction
+from django.db.models import Count
 from django.utils import timezone
 
 import bus
 from clusters.models import Cluster, ClusterState
+from control import growth
 from control.backends import submitter_for
 from control.inventory import lost_nodes, replan, store_nodes
 from control.leases import Hold, LeaseLost
@@ -24,6 +26,7 @@ from muster.submitters.registry import BrokenPlugin
 ROUND_SECONDS = 0.25
 IDLE_ROUND_SECONDS = 1
 NODE_SECONDS = 2
+GROWTH_SECONDS = 2
 HEARTBEAT_SECONDS = 5
 RETRY_SECONDS = 2
 # Every other writer waits for the commit.
@@ -38,7 +41,8 @@ class Observer:
         self._hold: Hold | None = None
         self._applied: dict[int, Report] = {}
         self._nodes: Sequence[NodeReport] | None = None
-        self._nodes_due = self._heartbeat_due = 0.0
+        self._caught_up: Mapping[str, object] = {}
+        self._nodes_due = self._heartbeat_due = self._growth_due = 0.0
 
     def run(self, stopping: threading.Event) -> None:
         try:
@@ -74,8 +78,8 @@ class Observer:
         began = timezone.now()
         try:
             submitter = submitter_for(self.cluster)
-            listing = submitter.observe()
-            nodes = self._fresh_nodes(submitter)
+            listing = self._listing(submitter, open_attempts)
+            nodes, provisioned = self._fresh_nodes(submitter), submitter.provisioned()
         except BrokenPlugin as error:
             self._note_state(hold, state=ClusterState.BROKEN, fault=str(error))
             return None
@@ -87,7 +91,7 @@ class Observer:
         if nodes != self._nodes:
             with transaction.atomic():
                 hold.renew()
-                store_nodes(self.cluster, nodes)
+                store_nodes(self.cluster, nodes, self._nodes)
             self._nodes = nodes
         lost = lost_nodes(self.cluster, began) if open_attempts else frozenset()
         self._apply({a: _report(a, listing, shipment, lost, began) for a in open_attempts}, hold)
@@ -99,7 +103,25 @@ class Observer:
             machine=submitter.machine() or "",
             orphans=_orphans(listing.keys() - {attempt.key for attempt in open_attempts}),
         )
+        if provisioned is not None and time.monotonic() >= self._growth_due:
+            self._growth_due = time.monotonic() + GROWTH_SECONDS
+            if not growth.is_as_wanted(self.cluster, provisioned):
+                bus.nudge(bus.Work.PROVISION, self.cluster.pk)
         return 0 if shipment.backlog else ROUND_SECONDS if listing or open_attempts else IDLE_ROUND_SECONDS
+
+    def _listing(self, submitter: Submitter, attempts: Sequence[Attempt]) -> Mapping[str, Observation]:
+        """A task's absence counts only once the listing is known to be newer than its launch or its stop."""
+        listing = submitter.observe()
+        if not submitter.lags:
+            return listing
+        calls = {a.key: (a.launched_at, a.stop_sent_at) for a in attempts if a.launched_at or a.stop_sent_at}
+        if news := [key for key in calls if self._caught_up.get(key) != calls[key]]:
+            sizes = Attempt.objects.filter(key__in=news).values_list("key").annotate(Count("tasks"))
+            if unsure := [key for key, size in sizes if calls[key][1] or len(listing.get(key, ())) < size]:
+                submitter.catch_up(unsure)
+                listing = submitter.observe()
+        self._caught_up = calls
+        return listing
 
     def _fresh_nodes(self, submitter: Submitter) -> Sequence[NodeReport]:
         if self._nodes is not None and time.monotonic() < self._nodes_due:

@@ -36,10 +36,9 @@ def preview_jobs(data: Any, owner: User) -> list[replies.Preview]:
     """`data` is a job document, or a list of them, which are planned together."""
     with one_reading():
         admission = Admission(owner)
-        examined = admission.examine_all(data, must_fit=False)
         snapshot = take_snapshot(admission.world, forecast=True)
         first_id = (Job.objects.aggregate(last=Max("pk"))["last"] or 0) + 1
-    numbered = dict(enumerate(examined, first_id))
+    numbered = dict(enumerate(admission.examine_all(data, must_fit=False), first_id))
     classes = _as_classes({job_id: one for job_id, one in numbered.items() if not one.misfits})
     snapshot = replace(snapshot, waiting=[*snapshot.waiting, *classes])
     decided, previews, explained = plan(snapshot), [], 0

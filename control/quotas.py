@@ -1,5 +1,6 @@
 """Editing the queue tree, which concerns jobs and clusters too, and reporting its use."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from muster.specs import replies
 from muster.specs.errors import Conflict, Malformed, Problem, TooLarge, quoted, suggest
 from muster.specs.gpu_models import amount_of, model_of, model_resource
 from muster.specs.limits import how_to_raise
+from muster.specs.pod_templates import typed_template
 from muster.specs.quantities import CPU, GPU, MEMORY, as_numbers
 from muster.specs.queue_paths import ancestors, lineage
 from muster.specs.queue_rules import INHERITED_KEYS, QUOTA_KEYS, idle_timeout, inherited
@@ -49,6 +51,7 @@ def check_tree(data: Any, *, actor: User | None, if_revision: int | None = None)
     if actor:
         check_allowed(tree, edit.after, edit.changes, actor)
     _check_clusters(document, tree)
+    _check_pod_defaults(document)
     _check_jobs_keep_their_queues(wanted)
     return edit
 
@@ -65,7 +68,7 @@ def check_queue(path: str, changes: Any, *, actor: User, if_revision: int | None
     except Malformed as refusal:
         # The caller sent one queue's keys, so a place in the whole document would mean nothing.
         raise Malformed(
-            *(Problem(p.field.rpartition("].")[2], p.message) for p in refusal.problems)
+            *(Problem(re.sub(r"^(queues\[\d+\]\.)+", "", p.field), p.message) for p in refusal.problems)
         ) from None
 
 
@@ -110,6 +113,15 @@ def _check_clusters(document: QueuesDocument, tree: QueueTree) -> None:
         if queue.cluster and queue.cluster not in names and not unchanged:
             message = f"There is no cluster {quoted(queue.cluster)}. {suggest(queue.cluster, names)}"
             raise Malformed.at(f"{field}.cluster", message)
+
+
+def _check_pod_defaults(document: QueuesDocument) -> None:
+    for _, field, queue in document.walk():
+        try:
+            if queue.pod_defaults:
+                typed_template(queue.pod_defaults)
+        except Malformed as refusal:
+            raise refusal.under(f"{field}.pod_defaults") from None
 
 
 def _check_jobs_keep_their_queues(wanted: Declared) -> None:

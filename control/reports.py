@@ -8,7 +8,7 @@ from django.utils import timezone
 
 import bus
 from control.backends import common_settings
-from control.failures import explain_exit
+from control.failures import clean_line, explain_exit
 from jobs import attempts
 from jobs.models import Attempt, Log, Task
 from jobs.states import Move, Outcome, TaskState
@@ -65,6 +65,10 @@ class _Progress:
         self._save([task for task, old in zip(self.tasks, before, strict=True) if old != _fields_of(task)])
         if attempt.finished_at:
             return
+        if not attempt.outcome:
+            self._note_delay()
+            if any(seen.chore for seen in self.report.tasks.values()):
+                attempts.make_due(attempt)
         attempts.release(
             [task for task in self.tasks if task.written_off or (task.gone and not attempt.outcome)]
         )
@@ -99,6 +103,20 @@ class _Progress:
         if len(starts) == len(self.tasks) and not self.attempt.started_at and not self.attempt.outcome:
             attempts.mark_started(self.attempt, max(starts))
 
+    def _delay(self) -> str:
+        waiting = (task for task in self.tasks if task.state == TaskState.STARTING)
+        delays = ((task, seen.delay) for task in waiting if (seen := self._current_run(task)) and seen.delay)
+        return next(
+            (f"{task.name} has not started: {clean_line(why).rstrip('.')}." for task, why in delays), ""
+        )
+
+    def _note_delay(self) -> None:
+        words = f"{self.job.reason} {delay}" if (delay := self._delay()) else ""
+        if words != self.job.private_reason:
+            self.job.private_reason = words
+            self.job.save(update_fields=["private_reason"])
+            bus.broadcast(bus.JOBS, bus.job_topic(self.job.pk))
+
     def _note_exits(self) -> None:
         ends = [(task, end) for task in self.tasks if not task.has_ended and (end := self._exit_of(task))]
         deciding = FRAMEWORKS[self.spec.framework].deciding_roles(self.spec)
@@ -129,7 +147,7 @@ class _Progress:
         return None
 
     def _state_after(self, end: Exit) -> TaskState:
-        if end.cause == Cause.LOST:
+        if end.cause in (Cause.LOST, Cause.TURNED_AWAY):
             return TaskState.LOST
         if end.cause == Cause.EXITED and end.code == 0:
             return TaskState.SUCCEEDED
@@ -151,7 +169,9 @@ class _Progress:
 
     def _give_up(self, task: Task, end: Exit) -> None:
         reason = explain_exit(task.name, end)
-        if end.cause in (Cause.LOST, Cause.STOPPED):
+        if end.cause == Cause.TURNED_AWAY:
+            attempts.take_back(self.attempt, reason, [task])
+        elif end.cause in (Cause.LOST, Cause.STOPPED):
             attempts.decide(self.attempt, Outcome.NODE_LOST, Move.REQUEUE, reason)
         elif end.cause == Cause.EXITED and self.job.retries_used < self.spec.retries:
             reason = _prefixed(f"Retry {self.job.retries_used + 1} of {self.spec.retries}: ", reason)
@@ -201,10 +221,16 @@ class _Progress:
             reason = Reason(f"It reached its time limit of {format_duration(self.spec.time_limit or 0)}.")
             attempts.decide(self.attempt, Outcome.TIME_LIMIT, Move.FAIL, reason)
         else:
-            late = count_tasks(sum(not task.started_at for task in self.tasks))
+            unstarted = [task for task in self.tasks if not task.started_at]
+            # Those that only waited for the rest are not to blame.
+            blamed = [t for t in unstarted if not ((seen := self._current_run(t)) and seen.admitted)]
+            late = count_tasks(len(blamed or unstarted))
             timeout = format_duration(common_settings(self.job.cluster.settings).start_timeout)
-            reason = Reason(f"{late} had not started after {timeout}, so the gang was taken back.")
-            attempts.decide(self.attempt, Outcome.START_TIMEOUT, Move.REQUEUE, reason)
+            words, delay = (
+                f"{late} had not started after {timeout}, so the gang was taken back.",
+                self._delay(),
+            )
+            attempts.take_back(self.attempt, Reason(words, delay and f"{words} {delay}"), blamed or unstarted)
 
 
 def _fields_of(task: Task) -> list[Any]:

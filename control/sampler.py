@@ -65,11 +65,13 @@ class Sampler:
         return interval
 
     def _read(self, cards: Sequence[Card]) -> Readings:
+        scrapes_itself = False
         try:
-            own = submitter_for(self.cluster).usage()
+            scrapes_itself = (submitter := submitter_for(self.cluster)).picks_devices
+            own = submitter.usage()
         except Exception as error:
             own = Readings(problems=[f"Its submitter gave no readings: {error!r}."])
-        if not self._settings.dcgm_exporters:
+        if scrapes_itself or not self._settings.dcgm_exporters:
             return own
         gpus = defaultdict(list)
         for card in cards:

@@ -14,7 +14,7 @@ from jobs.logs.writing import LogWriter
 from jobs.models import Log
 from muster.specs.job import task_name
 from muster.specs.quantities import MIB
-from muster.submitters.protocol import Observation, Submitter, TaskReport
+from muster.submitters.protocol import Observation, Submitter, TaskReport, Unreachable
 
 # For each task in one round. A task that prints without end must not hold up everyone's exits.
 WHILE_RUNNING = MIB
@@ -45,7 +45,9 @@ def ship_logs(
             try:
                 caught_up = _copy(submitter, writer, seen)
             except Exception as error:
-                logger.warning("The log of %s in %s could not be copied yet: %r", name, key, error)
+                # A back end that is slow to give a log would otherwise fill ours, four lines a second.
+                level = logging.DEBUG if isinstance(error, Unreachable) else logging.WARNING
+                logger.log(level, "The log of %s in %s could not be copied yet: %r", name, key, error)
                 continue
             if writer.changed:
                 writers.append(writer)

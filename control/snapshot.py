@@ -22,6 +22,7 @@ from muster.scheduler import snapshot as view
 from muster.scheduler.rooms import Share
 from muster.specs.gpu_models import model_resource
 from muster.specs.job import GangSpec
+from muster.specs.node_rules import NodeRules
 from muster.specs.quantities import CPU, GPU, MEMORY, WHOLE
 
 # Classes up to this size are read whole, all in one query.
@@ -57,10 +58,16 @@ def request_of(job_class: JobClass) -> view.Request:
         queue=job_class.queue.path,
         owner=job_class.owner.username,
         cluster=job_class.cluster.name,
-        roles=[view.Role(**role) for role in job_class.roles],
+        roles=list(map(_role, job_class.roles)),
         priority=job_class.priority,
         preemption=job_class.preemption,  # type: ignore[arg-type]
         within=job_class.within,
+    )
+
+
+def _role(stored: dict[str, Any]) -> view.Role:
+    return view.Role(
+        **stored | {"rules": NodeRules.from_data(stored["rules"])} if "rules" in stored else stored
     )
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from django.db import transaction
@@ -10,8 +10,9 @@ from django.db import transaction
 import bus
 from accounts.models import User
 from control.admission import Admission, Examined
+from control.tailoring import save_classes
 from jobs.access import all_jobs
-from jobs.models import Job, JobClass, PrivateEnvironment, Submission
+from jobs.models import Job, PrivateEnvironment, Submission
 from jobs.states import NEW, Move
 from jobs.transitions import Reason, transition_all
 from muster.specs.errors import Conflict, Malformed
@@ -51,13 +52,6 @@ def _submitted_before(owner: User, key: str | None, digest: str) -> list[Job]:
     return list(all_jobs().filter(pk__in=earlier.job_ids).order_by("pk"))
 
 
-def save_classes(classes: Iterable[JobClass]) -> dict[str, JobClass]:
-    """The stored class for each digest."""
-    distinct = {one.digest: one for one in classes}
-    JobClass.objects.bulk_create(distinct.values(), ignore_conflicts=True)
-    return JobClass.objects.in_bulk(distinct, field_name="digest")
-
-
 def _store(admitted: Sequence[Examined], owner: User) -> list[Job]:
     saved, jobs = save_classes(one.job_class for one in admitted), []
     for one in admitted:
@@ -67,6 +61,7 @@ def _store(admitted: Sequence[Examined], owner: User) -> list[Job]:
             queue=one.job_class.queue,
             cluster=one.job_class.cluster,
             job_class=saved[one.job_class.digest],
+            details=one.details,
             notes=one.notes,
             state=NEW,
         )

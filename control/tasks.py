@@ -7,7 +7,7 @@ from django.conf import settings
 from django.utils import timezone
 
 import bus
-from control import driver, health, queue_file, scheduling
+from control import driver, growth, health, queue_file, scheduling
 from jobs.models import Job
 from jobs.readings import forget_old_histories
 from jobs.states import WAITING
@@ -32,6 +32,11 @@ def drive(cluster_id: int) -> None:
 @shared_task(name=bus.Work.CLEAR_ORPHANS.value)
 def clear_orphans(cluster_id: int) -> None:
     driver.clear_orphans(cluster_id)
+
+
+@shared_task(name=bus.Work.PROVISION.value)
+def provision(cluster_id: int) -> None:
+    growth.provision(cluster_id)
 
 
 @shared_task(name=bus.Work.AUDIT.value)

@@ -13,6 +13,7 @@ from django.utils import timezone
 from clusters.models import Cluster, Device, Node
 from control.backends import common_settings
 from muster.scheduler import snapshot as view
+from muster.specs.node_rules import Taint
 from queues.models import Revision
 from queues.tree import QueueTree
 
@@ -74,9 +75,12 @@ def _node_rows() -> defaultdict[int, dict[str, NodeRow]]:
         devices[node_id][device_id] = device(*described)
     rows: defaultdict[int, dict[str, NodeRow]] = defaultdict(dict)
     nodes = Node.objects.filter(present=True).values_list(
-        "pk", "cluster", "name", "capacity", "labels", "up", "drained"
+        "pk", "cluster", "name", "capacity", "labels", "up", "drained", "cordoned", "taints", "external"
     )
-    for node_id, cluster_id, name, capacity, labels, up, drained in nodes:
-        node = view.Node(name, capacity, list(devices[node_id].values()), labels, up and not drained)
+    for node_id, cluster_id, name, capacity, labels, up, drained, cordoned, taints, external in nodes:
+        in_service, its_devices = up and not drained and not cordoned, list(devices[node_id].values())
+        node = view.Node(
+            name, capacity, its_devices, labels, in_service, tuple(map(Taint._make, taints)), external
+        )
         rows[cluster_id][name] = NodeRow(node_id, node, list(devices[node_id]))
     return rows

@@ -53,7 +53,9 @@ class MapFilters(Document):
                 Exists(Device.objects.filter(node=OuterRef("pk"), model=self.model, present=True))
             )
         if self.show == "closed":
-            return nodes.filter(Q(drained=True) | Q(up=False) | Q(pk__in=faulty_devices().values("node")))
+            return nodes.filter(
+                Q(drained=True) | Q(cordoned=True) | Q(up=False) | Q(pk__in=faulty_devices().values("node"))
+            )
         if self.show == "idle":
             flagged = Job.objects.filter(idle_since__isnull=False)
             return nodes.filter(pk__in=live_allocations().filter(job__in=flagged).values("node"))
@@ -144,8 +146,8 @@ def _kind_of(node: replies.Node, device: replies.Device, held_for: int | None) -
         return "down", "Down"
     if device.state != "free":
         return device.state, device.user or ""
-    if node.drained:
-        return "down", "Drained"
+    if node.drained or node.cordoned:
+        return "down", "Drained" if node.drained else "Cordoned"
     return ("reserved", f"For #{held_for}") if held_for else ("free", "Free")
 
 

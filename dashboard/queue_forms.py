@@ -36,6 +36,7 @@ class QueueForm(TextForm):
     submitters = line(f"Submitters ({_NOBODY} for none)", "inherited")
     admins = line("Admins", "ada, @leads")
     cluster = line("Cluster", "inherited")
+    namespace = line("Kubernetes namespace", "inherited")
     base = forms.CharField(required=False, widget=forms.HiddenInput)
     """The fields as they were when the form was opened."""
 
@@ -62,7 +63,7 @@ class QueueForm(TextForm):
                 texts |= {f"{key}.{resource}": str(amount) for resource, amount in value.items()}
             elif key in _LISTS:
                 texts[key] = ", ".join(value) or _NOBODY
-            else:
+            elif key in cls.base_fields:
                 texts[key] = describe_setting("", value)
         return cls(texts | {"base": json.dumps(texts)})
 

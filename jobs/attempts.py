@@ -10,6 +10,7 @@ from django.utils import timezone
 
 import bus
 from accounts.models import User
+from clusters.models import Node
 from jobs import ledger, reservations
 from jobs.models import Attempt, Job, Task
 from jobs.states import WAITING, Move, Outcome
@@ -49,6 +50,13 @@ def decide(
     attempt.outcome, attempt.next_move, attempt.exit_code = outcome, then, exit_code
     attempt.reason, attempt.private_reason = reason.public, reason.private
     attempt.save(update_fields=["outcome", "next_move", "exit_code", "reason", "private_reason"])
+
+
+def take_back(attempt: Attempt, reason: Reason, blamed: Sequence[Task]) -> None:
+    """Decide that the gang did not start. Its next attempts keep off those tasks' nodes if they can."""
+    job, nodes = attempt.job, Node.objects.filter(pk__in={task.node_id for task in blamed})
+    job.avoid_nodes = sorted({*job.avoid_nodes, *nodes.values_list("name", flat=True)})
+    decide(attempt, Outcome.START_TIMEOUT, Move.REQUEUE, reason)
 
 
 def stop(attempt: Attempt, *, after: timedelta = timedelta(), actor: User | None = None) -> None:
@@ -91,9 +99,6 @@ def _back_off(job: Job, attempt: Attempt, now: datetime) -> None:
     """A long run that crashes gets its room straight back. One that keeps failing at once waits longer."""
     ran_a_while = attempt.started_at and now - attempt.started_at > SHORT_LIVED
     job.setbacks = 0 if ran_a_while else job.setbacks + 1
-    if attempt.outcome == Outcome.START_TIMEOUT:
-        never_started = attempt.tasks.filter(started_at=None).values_list("node__name", flat=True)
-        job.avoid_nodes = sorted({*job.avoid_nodes, *never_started})
     if job.setbacks > 1 or attempt.outcome == Outcome.START_TIMEOUT:
         job.not_before = now + timedelta(seconds=min(2 ** min(job.setbacks - 1, 10), LONGEST_BACKOFF_SECONDS))
 

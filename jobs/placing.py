@@ -63,7 +63,7 @@ def place_all(gangs: Sequence[PlacedGang]) -> None:
 def _next_attempt(gang: PlacedGang, now: datetime) -> Attempt:
     job = gang.job
     job.attempt_count += 1
-    job.not_before = job.reserves_after = None
+    job.not_before = job.reserves_after = job.grows_from = None
     return Attempt(
         job_id=job.pk,
         number=job.attempt_count,

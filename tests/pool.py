@@ -11,7 +11,7 @@ from accounts.documents import NewUser
 from accounts.tokens import create_token
 from accounts.users import create_user
 from clusters.models import Cluster
-from control import configure, driver, scheduling
+from control import configure, driver, growth, scheduling
 from control.backends import submitter_for
 from control.invariants import violations
 from control.observer import Observer
@@ -104,6 +104,8 @@ class Pool:
     def drive(self):
         for observer in self.observers:
             driver.drive(observer.cluster.pk)
+            if observer.cluster.settings.get("grows"):
+                growth.provision(observer.cluster.pk)
 
     def observe(self):
         for observer in self.observers:

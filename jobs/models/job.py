@@ -19,7 +19,7 @@ class JobClass(models.Model):
     queue = models.ForeignKey(Queue, models.PROTECT, related_name="+")
     cluster = models.ForeignKey(Cluster, models.PROTECT, related_name="+")
     priority = models.IntegerField()
-    roles = models.JSONField(help_text="The name, replicas, task size and GPU models of each.")
+    roles = models.JSONField(help_text="The name, replicas, task size, GPU models and rules of each.")
     preemption = models.CharField(max_length=16, default="borrowed")
     within = models.TextField(default="")
     blockers = models.JSONField(null=True, help_text="Null unless jobs waited after the last pass.")
@@ -48,6 +48,7 @@ class Job(models.Model):
     cluster = models.ForeignKey(Cluster, models.PROTECT, related_name="jobs")
     job_class = models.ForeignKey(JobClass, models.PROTECT, related_name="jobs")
     document = models.JSONField()
+    details = models.JSONField(default=dict, help_text="What its submitter settled when it was accepted.")
     notes = models.JSONField(default=list)
     state = models.CharField(max_length=16, choices=State)
     reason = models.TextField(default="")
@@ -70,9 +71,11 @@ class Job(models.Model):
     reserves_after = models.DateTimeField(null=True, help_text="After a gang timeout, others have a turn.")
     idle_since = models.DateTimeField(null=True, help_text="Set while it is flagged as idle.")
     stoppable_at = models.DateTimeField(null=True, help_text="When the flag's notice ends.")
+    grows_from = models.DateTimeField(null=True, help_text="From then, its cluster is asked for nodes.")
 
     class Meta:
         indexes = [
+            models.Index(fields=["grows_from"], condition=models.Q(grows_from__isnull=False), name="growing"),
             models.Index(fields=["state", "job_class", "id"], name="jobs_by_state"),
             models.Index(fields=["state", "id"], name="newest_in_a_state"),
             models.Index(fields=["name"], name="job_names"),

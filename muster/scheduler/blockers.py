@@ -12,6 +12,7 @@ from muster.scheduler.fitting import (
     free_totals,
     most_tasks,
     of_its_models,
+    ruled_out,
     total_for,
 )
 from muster.scheduler.placement import place
@@ -29,6 +30,7 @@ from muster.specs.quantities import (
     format_amount,
     format_figure,
     format_resources,
+    is_device,
 )
 from muster.specs.replies import Blocker
 from muster.specs.wording import name_jobs
@@ -157,7 +159,7 @@ def _lack_of_room(request: Request, site: Site, totals: Counter[str | Pool]) -> 
     lacking = list(_short_of_capacity(request, site, totals)) or [_scattered(request, site)]
     # Someone on a GPU is no reason for a job that lacks only memory.
     kinds = [blocker.resource for blocker in lacking if blocker.resource] or list(request.ask)
-    blockers = [*_used_outside(request, site, kinds), *lacking, *_faulty(site, kinds)]
+    blockers = [*_used_outside(request, site, kinds), *lacking, *_faulty(site, kinds), *_crowded(site, kinds)]
     if site.cluster.grows:
         message = f"The cluster {request.cluster} grows, so it may add a node that has the room."
         blockers.append(Blocker(kind="provisioning", message=message))
@@ -184,6 +186,13 @@ def _used_outside(request: Request, site: Site, kinds: Sequence[str]) -> Iterato
                 f"{'is' if len(taken) == 1 else 'are'} in use outside Muster ({', '.join(named)}{more}).",
                 resource=kind,
             )
+
+
+def _crowded(site: Site, kinds: Sequence[str]) -> Iterator[Blocker]:
+    for resource in (kind for kind in kinds if not is_device(kind)):
+        if amount := sum(node.external.get(resource, 0) for node in site.cluster.nodes if node.in_service):
+            message = f"Work outside Muster takes {format_amount(resource, amount)} of the cluster."
+            yield Blocker(kind="external", message=message, resource=resource)
 
 
 def _faulty(site: Site, kinds: Sequence[str]) -> Iterator[Blocker]:
@@ -217,11 +226,13 @@ def _out_of_service(site: Site) -> str:
 def _scattered(request: Request, site: Site) -> Blocker:
     where = f" in one {request.within}" if request.within else ""
     message = f"Enough is free in all, but not on nodes{where} that could hold every role together"
+    barred = ""
     for role in request.roles:
         if (fit := most_tasks(role, site, request.within)) < role.replicas:
+            barred = ruled_out(role, site.cluster)
             message = (
-                f"Enough is free in all, but it is scattered: only {fit} of {role.replicas} "
-                f"{role.name} tasks ({format_resources(role.size)} each) would fit{where}"
+                f"Enough is free in all, but {'' if barred else 'it is scattered: '}only {fit} "
+                f"of {role.replicas} {role.name} tasks ({format_resources(role.size)} each) would fit{where}"
             )
             break
-    return Blocker(kind="fragmentation", message=f"{message}{_out_of_service(site)}.")
+    return Blocker(kind="fragmentation", message=f"{message}{_out_of_service(site)}.{barred}")

@@ -5,8 +5,8 @@ from collections import Counter
 from muster.scheduler.guarantees import Breach, Guarantees
 from muster.scheduler.placement import place
 from muster.scheduler.quota import Bound, QuotaBook
-from muster.scheduler.rooms import Pool, pools_with_room
-from muster.scheduler.snapshot import Request, Role, Snapshot
+from muster.scheduler.rooms import Pool, objection, pools_with_room
+from muster.scheduler.snapshot import Cluster, Request, Role, Snapshot
 from muster.scheduler.variants import models_for, need_of, variants_of
 from muster.scheduler.waste import Scorer
 from muster.scheduler.zones import Site, Zone
@@ -31,7 +31,7 @@ class EmptyPool:
         self._snapshot = snapshot
         self._quota = QuotaBook(snapshot.queues)
         self._guarantees = Guarantees(snapshot, (), all_nodes=True)
-        self._sites: dict[str, Site] = {}
+        self._sites: dict[tuple[str, frozenset[str]], Site] = {}
 
     def problems(self, request: Request) -> list[Problem]:
         """Empty if the gang could start."""
@@ -40,10 +40,11 @@ class EmptyPool:
         # A cluster that has not reported its nodes yet, or that adds some, gets the benefit of the doubt.
         if cluster.grows or not cluster.nodes:
             return problems
-        if request.cluster not in self._sites:
+        if (key := (request.cluster, request.label_keys - cluster.telling_keys)) not in self._sites:
+            cluster = cluster.told_apart_by(request.label_keys)
             free = {node.name: node.whole for node in cluster.nodes}
-            self._sites[request.cluster] = Site(cluster, free, Scorer(cluster, ()))
-        site, by_model = self._sites[request.cluster], None
+            self._sites[key] = Site(cluster, free, Scorer(cluster, ()))
+        site, by_model = self._sites[key], None
         for variant in variants_of(request, cluster):
             if place(site, [variant], request.within):
                 if problems or not (found := self._over_quota(request, variant.usage)):
@@ -104,6 +105,15 @@ def most_tasks(role: Role, site: Site, within: str = "") -> int:
     return max((zone.fit(need_of(role, model)) for zone in site.zones(within) for model in models), default=0)
 
 
+def ruled_out(role: Role, cluster: Cluster) -> str:
+    """A sentence, after a space, on the nodes that would not take the role's tasks even if they had room."""
+    reasons = Counter(objection(node.layout, role.rules) for node in cluster.nodes)
+    del reasons[""]
+    parts = (f"{why} rules out {count:,}" for why, count in reasons.most_common(3))
+    nodes = f"{len(cluster.nodes):,} node{'' if len(cluster.nodes) == 1 else 's'}"
+    return f" Of the cluster's {nodes}, {', and '.join(parts)}." if reasons else ""
+
+
 def _too_big(request: Request, site: Site) -> Problem:
     cluster = f"the cluster {request.cluster}"
     for role in request.roles:
@@ -124,7 +134,7 @@ def _too_big(request: Request, site: Site) -> Problem:
             return Problem(
                 f"roles.{role.name}",
                 f"The nodes of {cluster} can hold only {fit} of the {role.replicas} {role.name} tasks "
-                f"({format_resources(role.size)} each){one_model}.",
+                f"({format_resources(role.size)} each){one_model}.{ruled_out(role, site.cluster)}",
             )
     if request.within and place(site, variants_of(request, site.cluster), ""):
         return Problem("within", _no_zone_holds(request, site))

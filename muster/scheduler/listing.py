@@ -6,6 +6,7 @@ from functools import cache
 
 from muster.scheduler.board import Board
 from muster.scheduler.fitting import free_totals
+from muster.scheduler.growth import MOST_JOBS_GROWING
 from muster.scheduler.planner import MOST_CLAIMS_IN_A_PASS
 from muster.scheduler.preemption import may_displace_others
 from muster.scheduler.snapshot import Job, Request, Snapshot
@@ -25,7 +26,8 @@ class Listing:
     def jobs(self, request: Request, shortest_span: float, fetch: Fetch) -> list[Job]:
         """A job needs no listing if enough older ones are no longer than it: they would go first."""
         starts = self._most_starts(request)
-        most = starts + self._most_reservations(request)
+        growing = MOST_JOBS_GROWING if self._board.snapshot.clusters[request.cluster].grows else 0
+        most = starts + growing + self._most_reservations(request)
         listed = page = list(fetch(0, None, most))
         while starts and len(page) == most:
             if (bar := heapq.nsmallest(most, (job.span for job in listed))[-1]) <= shortest_span:

@@ -11,6 +11,7 @@ from typing import Literal
 from muster.scheduler.backfill import Try, find_opening, hosts_among
 from muster.scheduler.blockers import Diagnosis
 from muster.scheduler.board import Bid, Board, Hold
+from muster.scheduler.growth import jobs_to_grow_for
 from muster.scheduler.order import Order
 from muster.scheduler.placement import Placement, place_on
 from muster.scheduler.preemption import Eviction, could_preempt, find_claim, renew_claim
@@ -71,6 +72,11 @@ class Plan:
     @cached_property
     def _diagnosis(self) -> Diagnosis:
         return Diagnosis(self.board)
+
+    @cached_property
+    def growing(self) -> Sequence[int]:
+        """The jobs for which their cluster should add nodes."""
+        return jobs_to_grow_for(self.board)
 
     @cached_property
     def waits(self) -> dict[int, Sequence[Blocker]]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import NamedTuple
 
+from muster.specs.node_rules import NodeRules, Taint
 from muster.specs.quantities import CPU, GPU, MEMORY, WHOLE
 
 Pool = tuple[str, str]
@@ -22,16 +23,27 @@ def pool_of(kind: str, model: str) -> Pool:
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """Where each pool's devices are on a node. Nodes that are alike share one object."""
+    """Where each pool's devices are on a node, and whom it takes. Nodes that are alike share one object."""
 
     positions: dict[Pool, tuple[int, ...]]
+    labels: dict[str, str]
+    """Only those that some request asks about, or no two nodes would be alike."""
+    taints: tuple[Taint, ...]
 
 
 @cache
-def layout_of(pools: tuple[Pool, ...]) -> Layout:
-    return Layout(
-        {pool: tuple(at for at, other in enumerate(pools) if other == pool) for pool in dict.fromkeys(pools)}
-    )
+def layout_of(
+    pools: tuple[Pool, ...], labels: tuple[tuple[str, str], ...] = (), taints: tuple[Taint, ...] = ()
+) -> Layout:
+    positions = {
+        pool: tuple(at for at, other in enumerate(pools) if other == pool) for pool in dict.fromkeys(pools)
+    }
+    return Layout(positions, dict(labels), taints)
+
+
+@lru_cache(maxsize=2**15)
+def objection(layout: Layout, rules: NodeRules | None) -> str:
+    return (rules or NodeRules()).objection(layout.labels, layout.taints)
 
 
 class Need(NamedTuple):
@@ -40,6 +52,7 @@ class Need(NamedTuple):
     cpu: int
     memory: int
     devices: tuple[tuple[Pool, int], ...]
+    rules: NodeRules | None = None
 
 
 Batch = tuple[tuple[Need, int], ...]
@@ -74,6 +87,8 @@ class Room(NamedTuple):
 
     def fit(self, need: Need) -> int:
         """How many such tasks it could take."""
+        if (need.rules or self.layout.taints) and objection(self.layout, need.rules):
+            return 0
         count = _devices_fit(self.layout, self.devices, need.devices)
         if count and need.cpu:
             count = min(count, self.cpu // need.cpu)

@@ -1,13 +1,14 @@
 """What the scheduler knows. Amounts are millicores, bytes and thousandths of a device. Times are seconds."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import inf
 from typing import NamedTuple
 
 from muster.scheduler.rooms import Layout, Pool, Room, Share, layout_of, pool_of
 from muster.specs.job import DEFAULT_GRACE, Preemption
+from muster.specs.node_rules import NODE_NAME, NodeRules, Taint
 from muster.specs.quantities import CPU, MEMORY, WHOLE, Resources, gang_total
 from muster.specs.queues import QueueSettings
 
@@ -33,10 +34,16 @@ class Node:
     labels: Mapping[str, str] = field(default_factory=dict)
     in_service: bool = True
     """Neither down nor drained."""
+    taints: tuple[Taint, ...] = ()
+    external: Resources = field(default_factory=dict)
+    """The CPU and memory that are in use outside Muster."""
+    telling_labels: tuple[tuple[str, str], ...] = ()
+    """Those that some request asks about."""
 
     @cached_property
     def layout(self) -> Layout:
-        return layout_of(tuple(pool_of(device.kind, device.model) for device in self.devices))
+        pools = tuple(pool_of(device.kind, device.model) for device in self.devices)
+        return layout_of(pools, self.telling_labels, self.taints)
 
     @cached_property
     def whole(self) -> Room:
@@ -46,9 +53,16 @@ class Node:
     @cached_property
     def idle(self) -> Room:
         """What is free when Muster runs nothing here."""
-        return self.whole._replace(
-            devices=tuple(0 if one.external_user or one.fault else WHOLE for one in self.devices)
+        return Room(
+            self.layout,
+            self.whole.cpu - self.external.get(CPU, 0),
+            self.whole.memory - self.external.get(MEMORY, 0),
+            tuple(0 if one.external_user or one.fault else WHOLE for one in self.devices),
         )
+
+    def told_apart_by(self, keys: Set[str]) -> "Node":
+        labels = {**self.labels, NODE_NAME: self.name}
+        return replace(self, telling_labels=tuple((key, labels[key]) for key in sorted(keys & labels.keys())))
 
 
 @dataclass(frozen=True)
@@ -59,6 +73,14 @@ class Cluster:
     grows: bool = False
     in_doubt: Sequence[Share] = ()
     """Room that no job holds, but that a task may still be using."""
+    telling_keys: frozenset[str] = frozenset()
+
+    def told_apart_by(self, keys: Set[str]) -> "Cluster":
+        """The same cluster, in which nodes count as alike only if these labels are too."""
+        if keys <= self.telling_keys:
+            return self
+        wanted = self.telling_keys | keys
+        return replace(self, nodes=[node.told_apart_by(wanted) for node in self.nodes], telling_keys=wanted)
 
     @cached_property
     def by_name(self) -> dict[str, Node]:
@@ -80,6 +102,7 @@ class Role:
     replicas: int
     size: Resources
     gpu_models: Sequence[str] = ()
+    rules: NodeRules | None = None
 
 
 @dataclass(frozen=True)
@@ -97,6 +120,10 @@ class Request:
     @cached_property
     def ask(self) -> Resources:
         return gang_total((role.replicas, role.size) for role in self.roles)
+
+    @cached_property
+    def label_keys(self) -> frozenset[str]:
+        return frozenset(key for role in self.roles if role.rules for key in role.rules.label_keys)
 
     @property
     def task_count(self) -> int:
@@ -191,6 +218,11 @@ class Snapshot:
     waiting: Sequence[WaitingClass] = ()
     ledger: Mapping[tuple[str, str], Mapping[str, float]] = field(default_factory=dict)
     """For each leaf queue and user, the amount-seconds of resources given back, faded to `now`."""
+
+    def __post_init__(self) -> None:
+        if keys := frozenset[str]().union(*(waiting.request.label_keys for waiting in self.waiting)):
+            clusters = {name: cluster.told_apart_by(keys) for name, cluster in self.clusters.items()}
+            object.__setattr__(self, "clusters", clusters)
 
     def waiting_jobs(self) -> Iterator[tuple[WaitingClass, Job]]:
         return ((waiting, job) for waiting in self.waiting for job in waiting.jobs)

@@ -45,7 +45,7 @@ def models_for(role: Role, cluster: Cluster) -> list[str]:
 def need_of(role: Role, model: str) -> Need:
     kinds = sorted(filter(is_device, role.size))
     devices = tuple(((kind, model if kind == GPU else ""), role.size[kind]) for kind in kinds)
-    return Need(role.size.get(CPU, 0), role.size.get(MEMORY, 0), devices)
+    return Need(role.size.get(CPU, 0), role.size.get(MEMORY, 0), devices, role.rules)
 
 
 def _variant(request: Request, models: Sequence[str]) -> Variant:

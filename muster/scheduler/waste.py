@@ -10,7 +10,7 @@ from functools import lru_cache
 from operator import mul
 from typing import NamedTuple
 
-from muster.scheduler.rooms import Batch, Layout, Picks, Pool, Room, seatings
+from muster.scheduler.rooms import Batch, Layout, Picks, Pool, Room, objection, seatings
 from muster.scheduler.snapshot import Cluster, Request
 from muster.specs.gpu_models import model_matches
 from muster.specs.quantities import CPU, GPU, MEMORY, WHOLE, is_device
@@ -62,9 +62,12 @@ class Scorer:
         memory = sum(need.memory * count for need, count in batch)
         wanted = tuple((need.devices, count) for need, count in batch)
         plain = not any(devices for devices, _ in wanted)
+        picky = any(need.rules for need, _ in batch)
         for room in rooms:
             layout, has_cpu, has_memory, free = room
             if (cpu and cpu > has_cpu) or (memory and memory > has_memory):
+                continue
+            if (picky or layout.taints) and any(objection(layout, need.rules) for need, _ in batch):
                 continue
             best = None
             for left, picks in seatings(layout, free, wanted):

@@ -27,6 +27,7 @@ class ClusterSpec(Document):
     start_timeout: Timeout = 600
     node_timeout: Timeout = 300
     grows: bool = False
+    grow_timeout: Timeout = 900
     per_gpu: ResourceMap = {}
     sample_interval: Timeout = 5
     dcgm_exporters: Annotated[list[_Url], BeforeValidator(one_or_many)] = []

@@ -99,6 +99,13 @@ def _weight(value: object) -> float:
     raise ValueError("This must be a number above 0, from 1e-9 to 1e9, such as 2 or 0.5.")
 
 
+def _all_text(data: Any) -> Any:
+    """So that a template is the same however it was sent, and holds nothing that cannot be stored."""
+    if isinstance(data, dict):
+        return {_text(key): _all_text(value) for key, value in data.items()}
+    return list(map(_all_text, data)) if isinstance(data, list) else None if data is None else _text(data)
+
+
 def one_or_many(value: object) -> object:
     return [value] if isinstance(value, str | int) else value
 
@@ -114,6 +121,10 @@ Name = Annotated[
         r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}",
         "Use up to 63 letters, digits, '.', '-' and '_', starting with a letter or digit.",
     ),
+]
+Namespace = Annotated[
+    Text,
+    matching(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", "Use up to 63 lower-case letters, digits and '-'."),
 ]
 Count = Annotated[int, Field(ge=0, le=10**9), BeforeValidator(_not_a_switch)]
 PositiveCount = Annotated[int, Field(ge=1, le=10**9), BeforeValidator(_not_a_switch)]
@@ -138,4 +149,6 @@ ResourceMap = Annotated[
     dict[str, int], PlainValidator(_resources), PlainSerializer(as_numbers), _AMOUNTS_SCHEMA
 ]
 Quota = Annotated[dict[str, int], PlainValidator(_quota), PlainSerializer(as_numbers), _AMOUNTS_SCHEMA]
+PodTemplate = Annotated[dict[str, Any], AfterValidator(_all_text)]
+"""Only the Kubernetes submitter knows its keys and their types."""
 Environment = dict[Annotated[Text, matching(r"[^=\s]+", "A variable's name has no '=' or spaces.")], Text]

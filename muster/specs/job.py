@@ -15,6 +15,7 @@ from muster.specs.fields import (
     Integer,
     Line,
     Name,
+    PodTemplate,
     PositiveCount,
     ResourceMap,
     Text,
@@ -48,8 +49,6 @@ Command = Annotated[
 
 
 class RoleSpec(Document):
-    not_yet = {"pod_template": "Running on Kubernetes"}
-
     replicas: PositiveCount = 1
     resources: ResourceMap = {}
     gpu_model: GpuModels | None = None
@@ -58,6 +57,7 @@ class RoleSpec(Document):
     env: Environment = {}
     restart: Literal["never", "on_failure", "on_signal", "always"] = "never"
     max_restarts: Count = 3
+    pod_template: PodTemplate | None = None
 
     @classmethod
     def explain_unknown_key(cls, key: str) -> str:
@@ -76,7 +76,7 @@ class RoleSpec(Document):
         return self
 
     def task_size(self, per_gpu: Resources) -> dict[str, int]:
-        """What one task counts as, for quota, placement and display alike."""
+        """What one task counts as, before anything that its back end adds."""
         gpus = self.resources.get(GPU, 0)
         beside_gpus = {resource: amount * gpus // WHOLE for resource, amount in per_gpu.items() if gpus}
         size = DEFAULT_SIZE | beside_gpus | self.resources
@@ -118,6 +118,8 @@ class JobSpec(Document):
 
     @classmethod
     def explain_unknown_key(cls, key: str) -> str:
+        if key == "pod_template":
+            return "Unknown key. It belongs to a role: roles: {worker: {pod_template: ...}}."
         if key in ("resources", "replicas", "gpu", "gpus", "gpu_model", "restart"):
             return "Unknown key. It belongs to a role: roles: {worker: {replicas: 2, resources: {gpu: 1}}}."
         return super().explain_unknown_key(key)

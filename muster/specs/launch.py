@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from muster.specs.job import task_name
 from muster.specs.quantities import Resources
@@ -58,3 +59,5 @@ class Launch:
     gang: Gang
     tasks: Sequence[TaskLaunch]
     grace: float = 30
+    details: Mapping[str, Any] = field(default_factory=dict)
+    """What the submitter's `tailor` gave when the job was accepted."""

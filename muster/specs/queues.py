@@ -7,7 +7,19 @@ from pydantic import BeforeValidator, model_validator
 
 from muster.specs.document import Document, InvalidParts
 from muster.specs.errors import Problem, join_field
-from muster.specs.fields import Count, Duration, Line, Quota, Text, TimeLimit, Weight, matching, one_or_many
+from muster.specs.fields import (
+    Count,
+    Duration,
+    Line,
+    Namespace,
+    PodTemplate,
+    Quota,
+    Text,
+    TimeLimit,
+    Weight,
+    matching,
+    one_or_many,
+)
 from muster.specs.queue_paths import ROOT
 from muster.specs.queue_rules import conflicts
 
@@ -17,6 +29,9 @@ QueueName = Annotated[
 ]
 Principal = Annotated[Text, matching(r"(?!@$)[\w.@+-]{1,151}", "Write one user, or @group, per list item.")]
 Principals = Annotated[list[Principal], BeforeValidator(one_or_many)]
+
+PodPermit = Literal["host_paths", "host_namespaces", "privilege", "service_accounts", "node_names", "secrets"]
+POD_KEYS = ("namespace", "pod_defaults", "pod_allow")
 
 
 class QueueSettings(Document):
@@ -34,11 +49,17 @@ class QueueSettings(Document):
     submitters: Principals | None = None
     admins: Principals = []
     cluster: Line | None = None
+    namespace: Namespace | None = None
+    pod_defaults: PodTemplate | None = None
+    pod_allow: Annotated[list[PodPermit], BeforeValidator(one_or_many)] | None = None
 
 
 class QueueSpec(QueueSettings):
     # Otherwise, deleting the last name from the list would open the queue to everyone.
-    never_blank = {"submitters": "Write [] for admins only, or remove the key to inherit who may submit."}
+    never_blank = {
+        "submitters": "Write [] for admins only, or remove the key to inherit who may submit.",
+        "pod_allow": "Write [] to allow nothing more, or remove the key to inherit what is allowed.",
+    }
 
     name: QueueName
     queues: list["QueueSpec"] = []

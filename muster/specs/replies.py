@@ -193,6 +193,9 @@ class Queue(Reply):
     submitters: list[str] | None
     admins: list[str]
     cluster: str | None
+    namespace: str | None = None
+    pod_defaults: dict[str, Any] | None = None
+    pod_allow: list[str] | None = None
     used: Amounts
     running_jobs: int
     waiting_jobs: int
@@ -239,10 +242,13 @@ class Node(Reply):
     cluster: str
     state: str
     drained: bool = False
+    cordoned: bool = False
+    taints: list[str] = []
     note: str
     labels: dict[str, str]
     capacity: Amounts
     used: Amounts
+    external: Amounts = {}
     devices: list[Device]
 
     @property

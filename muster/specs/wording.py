@@ -1,5 +1,6 @@
 """The numbers of a reply, in words. The pages and the CLI say them alike."""
 
+import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from math import ceil
@@ -110,6 +111,8 @@ def describe_setting(key: str, value: Any) -> str:
     """One value of a queue's settings."""
     if value is not None and key.endswith(("time_limit", "runtime", "timeout")):
         return format_duration(value)
+    if key == "pod_defaults" and value is not None:
+        return json.dumps(value, ensure_ascii=False)
     if isinstance(value, dict):
         return (
             "{"

@@ -60,6 +60,8 @@ class Harness:
         deadline = time.monotonic() + self._patience
         while not condition(tasks := self.submitter.observe().get(key, {})):
             assert time.monotonic() < deadline, f"Gave up waiting. Last seen: {tasks}"
+            if any(task.chore for task in tasks.values()):
+                self.submitter.tend(key)
             self.submitter.wait(0.1)
         return tasks
 

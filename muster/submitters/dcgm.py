@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from math import isfinite
 from typing import NamedTuple
 
@@ -25,14 +26,26 @@ class _Card(NamedTuple):
     host: str
     number: str
     uuid: str
+    pod: tuple[str, str]
+    """Its namespace and name, if the card is given to one."""
+
+
+_Cards = Mapping[_Card, Mapping[str, float]]
 
 
 def scrape(urls: Sequence[str], gpus: Gpus) -> Readings:
-    """One exporter that is down costs only its own readings."""
-    sources = [
+    return scrape_sources(sources_of(urls, gpus), Inventory(gpus))
+
+
+def sources_of(urls: Sequence[str], gpus: Gpus) -> list[tuple[str, str]]:
+    """Each URL, with its node if it is that of one."""
+    return [
         (url.replace(EACH_NODE, node), node) for url in urls for node in (gpus if EACH_NODE in url else [""])
     ]
-    inventory = _Inventory(gpus)
+
+
+def scrape_sources(sources: Sequence[tuple[str, str]], inventory: "Inventory") -> Readings:
+    """One exporter that is down costs only its own readings."""
     # Exporters are on the cluster's own network, which a proxy from the environment would not reach.
     with httpx.Client(timeout=TIMEOUT_SECONDS, trust_env=False) as http, ThreadPoolExecutor(AT_ONCE) as pool:
         found = list(pool.map(lambda source: _read(http, source[0], source[1], inventory), sources))
@@ -42,7 +55,7 @@ def scrape(urls: Sequence[str], gpus: Gpus) -> Readings:
     )
 
 
-class _Inventory:
+class Inventory:
     def __init__(self, gpus: Gpus) -> None:
         self._gpus = gpus
         self._owners = defaultdict(list)
@@ -50,17 +63,45 @@ class _Inventory:
             for address in addresses:
                 self._owners[address].append(node)
 
-    def locate(self, card: _Card, asked_node: str) -> tuple[str, str] | None:
+    def readings(self, cards: _Cards, asked_node: str) -> list[DeviceReading]:
+        return [_reading(*place, cards[card]) for card in cards if (place := self._locate(card, asked_node))]
+
+    def _node_of(self, card: _Card, asked_node: str) -> str:
+        return asked_node or next(
+            (n for n in (card.host, card.host.partition(".")[0]) if n in self._gpus), ""
+        )
+
+    def _locate(self, card: _Card, asked_node: str) -> tuple[str, str] | None:
         """By UUID; or, for declared GPUs, by the host's name and the card's index."""
         if owners := self._owners.get(card.uuid):
             return owners[0], card.uuid
-        node = asked_node or next(
-            (n for n in (card.host, card.host.partition(".")[0]) if n in self._gpus), ""
-        )
+        node = self._node_of(card, asked_node)
         return (node, card.number) if card.number in self._gpus.get(node, ()) else None
 
 
-def _read(http: httpx.Client, url: str, node: str, inventory: _Inventory) -> Readings:
+class PodInventory(Inventory):
+    """Where addresses only count a node's GPUs, a card is a task's if the exporter gives it that pod."""
+
+    def __init__(self, gpus: Gpus, holders: Mapping[tuple[str, str], tuple[str, Sequence[str]]]) -> None:
+        self._gpus, self._holders = gpus, holders
+        self._held = {(node, address) for node, addresses in holders.values() for address in addresses}
+
+    def readings(self, cards: _Cards, asked_node: str) -> list[DeviceReading]:
+        found: dict[tuple[str, str], DeviceReading] = {}
+        # The last addresses are those that stand for other people's pods.
+        for card in sorted(cards, key=lambda card: (not card.pod[1], card.number)):
+            node, addresses = self._holders.get(card.pod) or (self._node_of(card, asked_node), None)
+            if addresses is None:
+                addresses = [
+                    one for one in reversed(self._gpus.get(node, ())) if (node, one) not in self._held
+                ]
+            if address := next((one for one in addresses if (node, one) not in found), None):
+                # Closing an address would not close the card. The device plugin does that.
+                found[node, address] = replace(_reading(node, address, cards[card]), fault="")
+        return list(found.values())
+
+
+def _read(http: httpx.Client, url: str, node: str, inventory: Inventory) -> Readings:
     address = url.partition("://")[2].rpartition("@")[2]
     try:
         response = http.get(url)
@@ -71,22 +112,25 @@ def _read(http: httpx.Client, url: str, node: str, inventory: _Inventory) -> Rea
         return Readings(problems=[f"{address} cannot be reached: {str(error).rstrip('.')}."])
     except (ValueError, IndexError):
         return Readings(problems=[f"{address} did not answer with Prometheus metrics."])
-    places = {card: place for card in cards if (place := inventory.locate(card, node))}
-    if not places:
+    if not (readings := inventory.readings(cards, node)):
         hosts = ", ".join(sorted({card.host for card in cards})[:3])
         why = f"GPUs of {hosts}, which is no node of the cluster" if hosts else "no GPUs"
         return Readings(problems=[f"{address} reports {why}."])
-    return Readings(devices=[_reading(*place, cards[card]) for card, place in places.items()])
+    return Readings(devices=readings)
 
 
-def _parse(text: str) -> dict[_Card, dict[str, float]]:
+def _parse(text: str) -> _Cards:
     cards: defaultdict[_Card, dict[str, float]] = defaultdict(dict)
     for family in text_string_to_metric_families(text):
         for name, labels, value, *_ in family.samples:
             # Under MIG the values are a slice's, not the card's.
             if name.startswith(_PREFIX) and "GPU_I_ID" not in labels and isfinite(value):
                 host = labels.get("hostname") or labels.get("Hostname", "")
-                card = _Card(host, labels.get("gpu", ""), labels.get("UUID", ""))
+                pod = (
+                    labels.get("namespace") or labels.get("pod_namespace", ""),
+                    labels.get("pod") or labels.get("pod_name", ""),
+                )
+                card = _Card(host, labels.get("gpu", ""), labels.get("UUID", ""), pod)
                 cards[card][name.removeprefix(_PREFIX)] = value
     return cards
 

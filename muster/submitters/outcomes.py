@@ -15,6 +15,10 @@ class Refused(Exception):
     """The back end will never start this attempt. The job fails with these words."""
 
 
+class TurnedAway(Exception):
+    """The back end will not start this attempt now. The gang is requeued with these words."""
+
+
 class Cause(StrEnum):
     EXITED = "exited"
     STOPPED = "stopped"
@@ -22,6 +26,8 @@ class Cause(StrEnum):
     """It cannot start, and another try would not help."""
     LOST = "lost"
     """It ended, or can no longer be watched, through no fault of its own."""
+    TURNED_AWAY = "turned_away"
+    """Its node would not take it. Another node, or a later try, may."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,5 +38,5 @@ class Exit:
     """As a shell gives it: 128 + N after signal N."""
     signal: int | None = None
     message: str = ""
-    """The back end's own words, for REFUSED and LOST."""
+    """The back end's own words. For EXITED they are optional, and follow the task's name in public."""
     last_output: str = ""

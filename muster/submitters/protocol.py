@@ -1,37 +1,42 @@
 """What Muster asks of a back end. A submitter holds no policy, and remembers nothing only in memory.
 
-Methods may be called from several threads and processes at once. Any exception but `Refused`
-is taken to mean that the back end is out of reach for now, and the call is repeated later.
+Methods may be called from several threads and processes at once. Any exception but `Refused` and
+`TurnedAway` is taken to mean that the back end is out of reach for now, and the call is repeated later.
 """
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from muster.specs.clusters import ClusterSpec
 from muster.specs.job import JobSpec
 from muster.specs.launch import Address, Gang, Launch
+from muster.specs.node_rules import NodeRules, Taint
 from muster.specs.quantities import Resources
-from muster.submitters.outcomes import Cause, Exit, Refused, Unreachable
+from muster.submitters.outcomes import Cause, Exit, Refused, TurnedAway, Unreachable
 from muster.submitters.readings import DeviceReading, Readings, TaskReading
 
 __all__ = [
     "Cause",
     "Context",
+    "Demand",
     "DeviceReading",
     "DeviceReport",
     "Exit",
     "LogPage",
     "NodeReport",
     "Observation",
+    "Origin",
     "Readings",
     "Refused",
     "Submitter",
+    "Tailoring",
     "TaskReading",
     "TaskReport",
+    "TurnedAway",
     "Unreachable",
 ]
 
@@ -44,6 +49,43 @@ class Context:
     """Where tasks that run on the server's machine get their fresh folders."""
     log_size: int
     """The most output worth keeping for one task."""
+    installation: str = ""
+    """Tells this Muster's tasks from those of another on the same back end."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    """Whose job it is, and what admins have set for its queue."""
+
+    owner: str = ""
+    queue: str = ""
+    namespace: str | None = None
+    pod_defaults: Sequence[Mapping[str, Any]] = ()
+    """From the top of the tree down."""
+    pod_allow: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tailoring:
+    """A job as one back end would run it."""
+
+    sizes: Mapping[str, Resources]
+    """Of one task of each role, with all that the back end adds. Quota, placement and pages use it."""
+    rules: Mapping[str, NodeRules] = field(default_factory=dict)
+    details: Mapping[str, Any] = field(default_factory=dict)
+    """JSON, which is stored with the job and comes back in each launch."""
+    notes: Sequence[str] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Demand:
+    """A waiting job for which nodes should be added."""
+
+    job_id: int
+    spec: JobSpec
+    tailoring: Tailoring
+    avoid: Sequence[str] = ()
+    """Nodes that Muster would not use."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +107,11 @@ class NodeReport:
     up: bool = True
     note: str = ""
     """A fault that an admin should know of."""
+    cordoned: bool = False
+    """The back end has closed it to new tasks for now."""
+    taints: Sequence[Taint] = ()
+    external: Resources = field(default_factory=dict)
+    """The CPU and memory that others are using."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +125,12 @@ class TaskReport:
     """Nothing of it is left, so its resources are free. Only a task with an exit can be gone."""
     log_end: str | None = field(default=None, compare=False)
     """The cursor at the end of its log, if that is cheap to know. It saves calls to `logs`."""
+    admitted: bool = False
+    """It has its place, and waits only for the rest of its gang."""
+    delay: str = ""
+    """Why it has not started yet, in the back end's words."""
+    chore: str = ""
+    """Whenever this changes to anything but "", `tend` is called."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +150,10 @@ class Submitter(ABC):
     simulated: ClassVar[bool] = False
     shares_devices: ClassVar[bool] = False
     """Whether several tasks can be given one device, so that a job may ask for part of one."""
+    picks_devices: ClassVar[bool] = False
+    """The back end chooses each task's devices, so addresses only count them. It reads its own exporters."""
+    lags: ClassVar[bool] = False
+    """`observe` follows a stream, and may not show yet what another process has done."""
 
     def __init__(self, settings: ClusterSpec, context: Context) -> None:
         self.settings = settings
@@ -105,6 +162,21 @@ class Submitter(ABC):
     def check(self, spec: JobSpec) -> list[str]:
         """Notes on what the back end will ignore. Raises `CannotRun` for what it cannot do."""
         return []
+
+    def tailor(self, spec: JobSpec, origin: Origin) -> Tailoring:
+        """It may ask the back end, but has to answer without it. Raises a `Refusal`."""
+        return Tailoring(
+            sizes={name: role.task_size(self.settings.per_gpu) for name, role in spec.roles.items()},
+            notes=[
+                f"roles.{name}.pod_template is ignored: the cluster {self.settings.name} is not Kubernetes."
+                for name, role in spec.roles.items()
+                if role.pod_template
+            ],
+        )
+
+    def revise(self, tailoring: Tailoring) -> Tailoring:
+        """Before a job is requeued: its sizes and rules now, if the back end may have changed them."""
+        return tailoring
 
     def admins_only(self) -> str | None:
         """Why only site admins may submit here, or None if anyone may."""
@@ -136,6 +208,20 @@ class Submitter(ABC):
     def observe(self) -> Mapping[str, Observation]:
         """Every attempt that has not been forgotten, by key. It only reads, and never guesses."""
 
+    def catch_up(self, keys: Collection[str]) -> None:
+        """If it `lags`: have `observe` show all that any process has done to these attempts so far."""
+
+    def tend(self, key: str) -> None:
+        """Make the change that a task's `chore` asks for, such as releasing its gang. Safe to repeat."""
+
+    def provision(self, demands: Sequence[Demand]) -> Mapping[int, str]:
+        """Ask for nodes for these jobs, and no longer for any other. Returns why any were refused."""
+        return {}
+
+    def provisioned(self) -> Mapping[int, int] | None:
+        """For how many tasks of each job nodes are being asked. It only reads. None if it cannot ask."""
+        return None
+
     def usage(self) -> Readings:
         """What devices and tasks use now. It is called every few seconds, apart from `observe`."""
         return Readings()
@@ -159,5 +245,5 @@ class Submitter(ABC):
     def forget(self, key: str) -> None:
         """Remove what is left of an attempt whose tasks are gone. It can still never start again."""
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """Let go of connections and helpers. Tasks keep running."""

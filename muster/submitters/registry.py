@@ -6,7 +6,7 @@ from muster.specs.errors import quoted, suggest
 from muster.submitters.protocol import Submitter
 
 GROUP = "muster.submitters"
-NOT_YET = ("kubernetes", "yarn")
+NOT_YET = ("yarn",)
 
 
 class BrokenPlugin(Exception):

@@ -1,0 +1,71 @@
+"""A job as its cluster would run it: asking the submitter, and keeping the answer with the job."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from accounts.models import User
+from clusters.models import Cluster
+from jobs.models import Job, JobClass
+from muster.specs.job import JobSpec
+from muster.specs.node_rules import NodeRules
+from muster.specs.queue_paths import lineage
+from muster.specs.queue_rules import inherited
+from muster.submitters.protocol import Origin, Tailoring
+from queues.models import Queue
+from queues.tree import QueueTree
+
+
+def origin_of(tree: QueueTree, path: str, owner: User) -> Origin:
+    layers = (tree.settings[above].pod_defaults for above in reversed(lineage(path)))
+    return Origin(
+        owner=owner.username,
+        queue=path,
+        namespace=inherited(tree.settings, path, "namespace"),
+        pod_defaults=list(filter(None, layers)),
+        pod_allow=frozenset(inherited(tree.settings, path, "pod_allow") or ()),
+    )
+
+
+def class_for(
+    spec: JobSpec, tailoring: Tailoring, *, owner: User, queue: Queue, cluster: Cluster
+) -> JobClass:
+    """Not saved yet."""
+    roles = [
+        {"name": name, "replicas": role.replicas, "size": dict(tailoring.sizes[name])}
+        | ({"gpu_models": role.gpu_model} if role.gpu_model else {})
+        | ({"rules": tailoring.rules[name]} if name in tailoring.rules else {})
+        for name, role in spec.roles.items()
+    ]
+    shape: dict[str, Any] = {
+        "priority": spec.priority,
+        "roles": roles,
+        "preemption": spec.preemption,
+        "within": spec.within or "",
+    }
+    identity = json.dumps([owner.pk, queue.pk, cluster.pk, shape], sort_keys=True)
+    digest = hashlib.sha256(identity.encode()).hexdigest()
+    return JobClass(digest=digest, owner=owner, queue=queue, cluster=cluster, **shape)
+
+
+def save_classes(classes: Iterable[JobClass]) -> dict[str, JobClass]:
+    """The stored class for each digest."""
+    distinct = {one.digest: one for one in classes}
+    JobClass.objects.bulk_create(distinct.values(), ignore_conflicts=True)
+    return JobClass.objects.in_bulk(distinct, field_name="digest")
+
+
+def tailoring_of(job: Job) -> Tailoring:
+    roles = job.job_class.roles
+    return Tailoring(
+        sizes={role["name"]: role["size"] for role in roles},
+        rules={role["name"]: NodeRules.from_data(role["rules"]) for role in roles if "rules" in role},
+        details=job.details,
+    )
+
+
+def refit(job: Job, tailoring: Tailoring) -> None:
+    """Give a locked job the class that its spec and queue now call for. The caller saves it."""
+    wanted = class_for(job.spec, tailoring, owner=job.owner, queue=job.queue, cluster=job.cluster)
+    job.job_class, job.details = save_classes([wanted])[wanted.digest], tailoring.details

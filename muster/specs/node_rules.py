@@ -1,0 +1,92 @@
+"""Which nodes a role may run on, by their labels and taints. The operators are those of Kubernetes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+NODE_NAME = "metadata.name"
+"""A condition on this key is about the node's name."""
+
+
+class Taint(NamedTuple):
+    key: str
+    value: str
+    effect: str
+
+    def __str__(self) -> str:
+        return f"{self.key}={self.value}" if self.value else self.key
+
+
+class Toleration(NamedTuple):
+    """An empty key or effect, and a value of None, match any."""
+
+    key: str
+    value: str | None = None
+    effect: str = ""
+
+    def covers(self, taint: Taint) -> bool:
+        return (
+            self.key in ("", taint.key)
+            and self.value in (None, taint.value)
+            and self.effect in ("", taint.effect)
+        )
+
+
+class Condition(NamedTuple):
+    key: str
+    operator: str
+    values: tuple[str, ...] = ()
+
+    def holds(self, labels: Mapping[str, str]) -> bool:
+        value = labels.get(self.key)
+        if self.operator in ("Gt", "Lt"):
+            try:
+                difference = int(value or "") - int(self.values[0])
+            except (ValueError, IndexError):
+                return False
+            return difference > 0 if self.operator == "Gt" else difference < 0
+        return {
+            "In": value in self.values,
+            "NotIn": value not in self.values,
+            "Exists": value is not None,
+            "DoesNotExist": value is None,
+        }.get(self.operator, False)
+
+
+class Requirement(NamedTuple):
+    source: str
+    """Where it comes from, for messages: 'its node selector'."""
+    alternatives: tuple[tuple[Condition, ...], ...]
+    """All the conditions of one of them have to hold."""
+
+    def holds(self, labels: Mapping[str, str]) -> bool:
+        return any(all(one.holds(labels) for one in conditions) for conditions in self.alternatives)
+
+
+class NodeRules(NamedTuple):
+    requirements: tuple[Requirement, ...] = ()
+    tolerations: tuple[Toleration, ...] = ()
+
+    @classmethod
+    def from_data(cls, data: Sequence[Any]) -> Self:
+        """From the nested lists that JSON makes of it."""
+        requirements, tolerations = data
+        return cls(
+            tuple(Requirement(source, tuple(map(_conditions, options))) for source, options in requirements),
+            tuple(map(Toleration._make, tolerations)),
+        )
+
+    @property
+    def label_keys(self) -> set[str]:
+        return {one.key for needed in self.requirements for option in needed.alternatives for one in option}
+
+    def objection(self, labels: Mapping[str, str], taints: Sequence[Taint]) -> str:
+        """What rules the node out, if anything does."""
+        for requirement in self.requirements:
+            if not requirement.holds(labels):
+                return requirement.source
+        barring = (taint for taint in taints if not any(one.covers(taint) for one in self.tolerations))
+        return next((f"the taint {taint}" for taint in barring), "")
+
+
+def _conditions(data: Sequence[Any]) -> tuple[Condition, ...]:
+    return tuple(Condition(key, operator, tuple(values)) for key, operator, values in data)

@@ -1,0 +1,1 @@
+"""Runs each task as a pod, with no scheduler, operator or custom resource of its own."""

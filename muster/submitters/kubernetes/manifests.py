@@ -1,0 +1,195 @@
+"""The pods and the service of a gang. Nothing here calls the cluster."""
+
+import json
+import zlib
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from math import ceil
+
+from muster.specs.launch import Address, Gang, Launch, TaskLaunch
+from muster.specs.node_rules import NODE_NAME, Requirement
+from muster.specs.pod_templates import MAIN, Template, containers_of
+from muster.specs.quantities import CPU, GPU, MEMORY
+from muster.submitters.kubernetes import gate, names
+from muster.submitters.kubernetes.allowlist import GPU_VISIBILITY
+from muster.submitters.kubernetes.api import Object
+from muster.submitters.kubernetes.rules import PASSING_TAINTS, as_affinity, equal_to
+from muster.submitters.kubernetes.settings import KubernetesSettings
+
+FIRST_PORT, PORTS = 20_000, 10_000
+MOST_PEERS_AWAITED = 32
+SHELL = "/bin/sh"
+
+# Only a container's first process gets SIGTERM, which it ignores by default, and a shell does not pass on.
+_AS_INIT = """\
+[ $$ = 1 ] || exec "$@"
+trap 'stopping=1; kill -TERM -1' TERM
+"$@" & wait $!
+code=$?
+while [ "$stopping" ] && kill -0 -1 2>/dev/null; do sleep 0.2 2>/dev/null || sleep 1; done
+exit $code
+"""
+_NOT_TO_BE_EVICTED = {
+    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+    "karpenter.sh/do-not-disrupt": "true",
+}
+_NO_MESH = {
+    "sidecar.istio.io/inject": "false",
+    "linkerd.io/inject": "disabled",
+    "kuma.io/sidecar-injection": "disabled",
+    "consul.hashicorp.com/connect-inject": "false",
+}
+# The cluster's node_timeout decides when a silent node's tasks are given up.
+_STAYS_ON_A_SILENT_NODE = [
+    {"key": f"{PASSING_TAINTS}{state}", "operator": "Exists", "effect": "NoExecute"}
+    for state in ("not-ready", "unreachable")
+]
+
+
+def addresses(gang: Gang) -> dict[str, Address]:
+    """Ports differ, since pods that are allowed the host's network share its ports."""
+    tasks, first = sorted(member.name for member in gang.members), zlib.crc32(gang.key.encode())
+    return {
+        task: Address(
+            f"{names.dns_label(task)}.{names.gang_name(gang.key)}" if len(tasks) > 1 else "127.0.0.1",
+            FIRST_PORT + (first + position) % PORTS,
+        )
+        for position, task in enumerate(tasks)
+    }
+
+
+def metadata(labels: Mapping[str, str], annotations: Mapping[str, str], asked: Object) -> Object:
+    """`asked` is a template's own. Meshes read their switch from labels or from annotations."""
+    own_labels, own_annotations = asked.get("labels", {}), asked.get("annotations", {})
+    no_mesh = {key: off for key, off in _NO_MESH.items() if key not in own_labels | own_annotations}
+    return {
+        "labels": no_mesh | {"app.kubernetes.io/managed-by": "muster"} | own_labels | dict(labels),
+        "annotations": no_mesh | own_annotations | dict(annotations),
+    }
+
+
+def service(key: str, owner: str, first_pod: str, uid: str) -> Object:
+    """It goes with the gang's first pod."""
+    labels = {names.OWNER: owner, names.KEY: key}
+    belongs_to = {"apiVersion": "v1", "kind": "Pod", "name": first_pod, "uid": uid}
+    return {
+        "metadata": {"name": names.gang_name(key), "labels": labels, "ownerReferences": [belongs_to]},
+        "spec": {"clusterIP": "None", "selector": labels, "publishNotReadyAddresses": True},
+    }
+
+
+def main_of(spec: Object) -> Object:
+    containers: list[Object] = spec["containers"]
+    return next(container for container in containers if container["name"] == MAIN)
+
+
+def unpinned_pod(
+    template: Template, settings: KubernetesSettings, peers: Sequence[str] = (), pull: bool = False
+) -> Object:
+    """All that is the same for every task of a role."""
+    spec = {"automountServiceAccountToken": False, "enableServiceLinks": False} | deepcopy(template["spec"])
+    if (
+        spec.get("serviceAccountName", spec.get("serviceAccount"))
+        and "automountServiceAccountToken" not in template["spec"]
+    ):
+        del spec["automountServiceAccountToken"]
+    spec.pop("nodeName", None)
+    spec["restartPolicy"] = "Never"
+    if spec.get("hostNetwork"):
+        spec.setdefault("dnsPolicy", "ClusterFirstWithHostNet")
+    main = main_of(spec)
+    # They run before any sidecar, so asking for no more than the task does adds nothing to the pod.
+    plain = {
+        side: {k: v for k, v in of.items() if k in (CPU, MEMORY)} for side, of in main["resources"].items()
+    }
+    steps = [*([_pull_step(main)] if pull else []), gate.waiting_step(settings.helper_image, peers, spec)]
+    spec["initContainers"] = [
+        *(step | {"resources": plain} for step in steps),
+        *spec.get("initContainers", ()),
+    ]
+    spec.setdefault("volumes", []).append(gate.VOLUME)
+    if not any(
+        mount.get("mountPath", "").rstrip("/") == "/dev/shm" for mount in main.get("volumeMounts", ())
+    ):
+        spec["volumes"].append({"name": names.SHARED_MEMORY, "emptyDir": {"medium": "Memory"}})
+        main.setdefault("volumeMounts", []).append({"name": names.SHARED_MEMORY, "mountPath": "/dev/shm"})
+    for _, container in containers_of({"spec": spec}):
+        container["terminationMessagePolicy"] = "FallbackToLogsOnError"
+        _hide_gpus_unless_asked_for(container, settings.resources[GPU])
+    devices = sorted(name for name in main["resources"].get("limits", ()) if "/" in name)
+    spec["tolerations"] = [
+        *spec.get("tolerations", ()),
+        *({"key": name, "operator": "Exists", "effect": "NoSchedule"} for name in devices),
+        *_STAYS_ON_A_SILENT_NODE,
+    ]
+    return {"metadata": metadata({}, _NOT_TO_BE_EVICTED, template.get("metadata", {})), "spec": spec}
+
+
+def _pull_step(main: Object) -> Object:
+    """Brings the task's image to the node, so that no task runs while a peer still downloads it."""
+    kept = {key: main[key] for key in ("image", "imagePullPolicy", "securityContext") if key in main}
+    return kept | {"name": names.PULL, "command": [SHELL, "-c", ":"]}
+
+
+def _hide_gpus_unless_asked_for(container: Object, gpu: str) -> None:
+    """CUDA images set this to `all`, which the NVIDIA runtime obeys. Other cuts of a GPU are named alike."""
+    vendor = gpu.partition("/")[0]
+    asks = any(name.startswith(f"{vendor}/") for name in container.get("resources", {}).get("limits", ()))
+    if not asks and all(variable.get("name") != GPU_VISIBILITY for variable in container.get("env", ())):
+        container["env"] = [*container.get("env", ()), {"name": GPU_VISIBILITY, "value": "void"}]
+
+
+def task_pod(
+    launch: Launch,
+    task: TaskLaunch,
+    template: Template,
+    settings: KubernetesSettings,
+    owner: str,
+    hosts: Mapping[str, Address],
+) -> Object:
+    gang, member = launch.gang, task.member
+    few = len(gang.members) <= MOST_PEERS_AWAITED
+    peers = [hosts[one.name].host for one in gang.members if few or one.index == 0] if len(hosts) > 1 else []
+    pod = unpinned_pod(template, settings, peers, pull=bool(peers) and task.argv[0] == SHELL)
+    seat = {
+        "task": member.name,
+        "run": member.run,
+        "of": len(hosts),
+        "node": member.node,
+        "devices": member.devices,
+    }
+    pod["metadata"]["name"] = names.pod_name(gang.key, member.name, member.run)
+    pod["metadata"]["finalizers"] = [names.FINALIZER]
+    pod["metadata"]["labels"] |= {names.OWNER: owner, names.KEY: gang.key, names.JOB: str(gang.job_id)}
+    pod["metadata"]["annotations"] |= {names.SEAT: json.dumps(seat), **launch.details.get("annotations", {})}
+    pod["spec"] |= {
+        "hostname": names.dns_label(member.name),
+        "subdomain": names.gang_name(gang.key),
+        "terminationGracePeriodSeconds": ceil(launch.grace),
+        # With spec.nodeName a full node would fail the pod. The plan has honoured its other affinities.
+        "affinity": as_affinity([Requirement("", (equal_to({NODE_NAME: member.node}),))]),
+    }
+    main = main_of(pod["spec"])
+    main |= {
+        "command": list(map(gate.literal, _command(task))),
+        "env": _environment(task, main.get("env", ())),
+    }
+    if task.workdir:
+        main["workingDir"] = task.workdir
+    return pod
+
+
+def _command(task: TaskLaunch) -> Sequence[str]:
+    return [SHELL, "-c", _AS_INIT, "muster", *task.argv] if task.argv[0] == SHELL else task.argv
+
+
+def _environment(task: TaskLaunch, from_template: Sequence[Object]) -> list[Object]:
+    # The kubelet picks the devices, and the container sees only those.
+    left_out = {"MUSTER_DEVICES", GPU_VISIBILITY, *(["CUDA_VISIBLE_DEVICES"] if task.member.devices else [])}
+
+    def plain(variables: Mapping[str, str]) -> dict[str, Object]:
+        kept = (name for name in variables if name not in left_out)
+        return {name: {"name": name, "value": gate.literal(variables[name])} for name in kept}
+
+    named = {variable.get("name", ""): variable for variable in from_template}
+    return list((plain(task.default_env) | named | plain(task.env)).values())

@@ -1,0 +1,46 @@
+"""What Muster's objects are called, and how they are marked."""
+
+import hashlib
+import re
+
+from muster.specs.pod_templates import OWN_PREFIX
+
+LONGEST = 63
+
+OWNER = f"{OWN_PREFIX}/owner"
+"""One cluster of one installation. Muster touches nothing that lacks its own."""
+KEY = f"{OWN_PREFIX}/attempt"
+JOB = f"{OWN_PREFIX}/job"
+PLACEHOLDER = f"{OWN_PREFIX}/placeholder-for"
+HOUR = f"{OWN_PREFIX}/hour"
+
+SEAT = f"{OWN_PREFIX}/seat"
+RELEASED = f"{OWN_PREFIX}/released"
+DELETED = f"{OWN_PREFIX}/deleted"
+"""Muster's reason, since a pod that is asked to stop can exit with any code."""
+TO_STOP, AFTER_EXIT = "to-stop-it", "after-its-exit"
+
+FINALIZER = f"{OWN_PREFIX}/keep-exit"
+GATE = f"{OWN_PREFIX}-wait"
+PULL = f"{OWN_PREFIX}-pull"
+SHARED_MEMORY = f"{OWN_PREFIX}-shm"
+
+
+def fingerprint(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:10]
+
+
+def dns_label(text: str) -> str:
+    """Different texts stay different, though cut or respelt."""
+    label = re.sub(r"[^a-z0-9]", "-", text.lower()).strip("-")
+    if label == text and len(label) <= LONGEST:
+        return label
+    return f"{label[: LONGEST - 11]}-{fingerprint(text)}"
+
+
+def gang_name(key: str) -> str:
+    return dns_label(f"{OWN_PREFIX}-{key}")
+
+
+def pod_name(key: str, task: str, run: int) -> str:
+    return dns_label(f"{OWN_PREFIX}-{key}-{task}" + (f"-r{run}" if run else ""))

@@ -1,0 +1,88 @@
+"""One of Muster's own pods, reduced to what it says about its task."""
+
+import json
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from muster.specs.quantities import Resources
+from muster.submitters.kubernetes import names
+from muster.submitters.kubernetes.amounts import Names, pod_size
+from muster.submitters.kubernetes.api import Object, path_of
+from muster.submitters.kubernetes.status import Status
+from muster.submitters.protocol import Cause, TaskReport
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pod:
+    uid: str
+    namespace: str
+    name: str
+    node: str
+    """Where it is bound, if it is."""
+    size: Resources
+    grace: int | None
+    """Set once it is being deleted."""
+    placeholder_for: int | None = None
+    key: str = ""
+    task: str = ""
+    gang_size: int = 0
+    planned_node: str = ""
+    devices: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    released: bool = False
+    report: TaskReport = field(default_factory=TaskReport)
+    lingers: bool = False
+    """Its task has exited, and a sidecar runs on."""
+    unschedulable: str = ""
+    unschedulable_since: float = 0
+    has_log: bool = False
+    log_is_over: bool = False
+
+    @property
+    def path(self) -> str:
+        return path_of("pods", self.namespace, self.name)
+
+
+def digest(raw: Object, before: Pod | None, resources: Names) -> Pod:
+    meta, status = raw["metadata"], Status(raw)
+    labels = meta["labels"]
+    pod = Pod(
+        uid=meta["uid"],
+        namespace=meta["namespace"],
+        name=meta["name"],
+        node=raw["spec"].get("nodeName", ""),
+        size=before.size if before else pod_size(raw["spec"], resources),
+        grace=meta.get("deletionGracePeriodSeconds"),
+        key=labels.get(names.KEY, ""),
+    )
+    if names.PLACEHOLDER in labels:
+        return replace(pod, placeholder_for=int(labels[names.PLACEHOLDER]))
+    # A pod that has lost its seat is still ours to remove.
+    seat = json.loads(status.annotations.get(names.SEAT, "{}"))
+    # An exit that was seen before a deletion is not in doubt after it.
+    earlier = before.report.exit if before else None
+    end = earlier if earlier and earlier.cause == Cause.EXITED else status.exit()
+    unschedulable = status.unschedulable()
+    return replace(
+        pod,
+        task=seat.get("task", pod.name),
+        gang_size=seat.get("of", 0),
+        planned_node=seat.get("node", ""),
+        devices=seat.get("devices", {}),
+        released=names.RELEASED in status.annotations,
+        report=TaskReport(
+            run=seat.get("run", 0),
+            started_at=status.started_at(),
+            exit=end,
+            gone=status.gone,
+            admitted=status.admitted(),
+            delay="" if end else status.delay(),
+        ),
+        lingers=status.lingers,
+        unschedulable=unschedulable,
+        unschedulable_since=before.unschedulable_since
+        if before and before.unschedulable
+        else time.monotonic(),
+        has_log=bool(status.main.keys() - {"waiting"}),
+        log_is_over=status.gone or "terminated" in status.main,
+    )

@@ -1,0 +1,64 @@
+"""The keys of a Kubernetes cluster."""
+
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, field_validator
+
+from muster.specs.clusters import ClusterSpec
+from muster.specs.document import InvalidParts
+from muster.specs.errors import Malformed
+from muster.specs.fields import Line, Namespace, PodTemplate, Text, matching, one_or_many
+from muster.specs.pod_templates import typed_template
+from muster.specs.quantities import CPU, GPU, MEMORY, is_device, parse_resource_name
+
+_WORD = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
+_Key = Annotated[
+    Text, matching(rf"(?a)([a-z0-9.-]{{1,253}}/)?{_WORD}", "Write a name such as example.com/pool.")
+]
+_Value = Annotated[Text, matching(rf"(?a)({_WORD})?", "Use up to 63 letters, digits, '.', '-' and '_'.")]
+
+
+def _device_kind(typed: str) -> str:
+    if not is_device(kind := parse_resource_name(typed)) or "/" in kind:
+        raise ValueError("Name a kind of device, such as gpu or rdma.")
+    return kind
+
+
+class KubernetesSettings(ClusterSpec):
+    not_yet = {**ClusterSpec.not_yet, "plugins": "The spark-operator plugin"}
+
+    kubeconfig: Line | None = None
+    context: Line | None = None
+    namespace: Namespace = "default"
+    node_selector: dict[_Key, _Value] = {}
+    helper_image: Line = "busybox:1.37"
+    pod_defaults: PodTemplate | None = None
+    resource_names: dict[Annotated[Text, AfterValidator(_device_kind)], _Key] = {}
+    gpu_model_label: _Key = "nvidia.com/gpu.product"
+    gpu_models: Annotated[list[_Value], BeforeValidator(one_or_many)] = []
+    dcgm_pods: dict[_Key, _Value] = {}
+
+    @field_validator("pod_defaults")
+    @classmethod
+    def _is_a_template(cls, template: dict[str, Any]) -> dict[str, Any]:
+        try:
+            typed_template(template)
+        except Malformed as refusal:
+            raise InvalidParts(*refusal.problems) from None
+        return template
+
+    @field_validator("resource_names")
+    @classmethod
+    def _each_resource_is_one_kind(cls, names: dict[str, str]) -> dict[str, str]:
+        if len(set((resources := _resources(names)).values())) < len(resources):
+            raise ValueError("Two kinds name the same resource, so it would be given out twice.")
+        return names
+
+    @property
+    def resources(self) -> dict[str, str]:
+        """For each of Muster's names, that of Kubernetes."""
+        return _resources(self.resource_names)
+
+
+def _resources(names: dict[str, str]) -> dict[str, str]:
+    return {CPU: CPU, MEMORY: MEMORY, GPU: "nvidia.com/gpu"} | names

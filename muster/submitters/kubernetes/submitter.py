@@ -1,0 +1,298 @@
+"""The `kubernetes` submitter. Only `observe` and its kin follow the cluster; changes go by fresh lists."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from math import ceil
+from typing import TypeVar
+
+from muster.specs.errors import Refusal
+from muster.specs.job import JobSpec
+from muster.specs.launch import Address, Gang, Launch, TaskLaunch
+from muster.specs.quantities import GPU
+from muster.submitters import dcgm
+from muster.submitters.kubernetes import gangs, manifests, names, nodes, pods
+from muster.submitters.kubernetes.api import Api, Object, Rejected, path_of, selector
+from muster.submitters.kubernetes.logs import Logs
+from muster.submitters.kubernetes.mirror import Mirror
+from muster.submitters.kubernetes.placeholders import placeholder_pods
+from muster.submitters.kubernetes.pods import Pod
+from muster.submitters.kubernetes.refusals import verdict_on
+from muster.submitters.kubernetes.settings import KubernetesSettings
+from muster.submitters.kubernetes.tailoring import Tailor
+from muster.submitters.kubernetes.tombstones import Tombstones
+from muster.submitters.protocol import (
+    Context,
+    Demand,
+    LogPage,
+    NodeReport,
+    Observation,
+    Origin,
+    Readings,
+    Refused,
+    Submitter,
+    Tailoring,
+)
+
+T = TypeVar("T")
+
+AT_ONCE = 8
+MOST_KEYS_NAMED = 100
+# Changes come in bursts, and each look costs Muster a round of queries.
+SETTLE_SECONDS = 0.1
+_LIVE_ON_A_NODE = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"
+
+
+class KubernetesSubmitter(Submitter):
+    settings_model = KubernetesSettings
+    picks_devices = lags = True
+    settings: KubernetesSettings
+
+    def __init__(self, settings: KubernetesSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        self.owner = names.fingerprint(f"{context.installation} {settings.name}")
+        api = self._api = Api(settings)
+        self._own: Mirror[Pod] = Mirror(
+            api, path_of("pods"), {"labelSelector": f"{names.OWNER}={self.owner}"}, self._digest
+        )
+        self._foreign: Mirror[nodes.ForeignPod] = Mirror(
+            api,
+            path_of("pods"),
+            {"labelSelector": f"{names.OWNER}!={self.owner}", "fieldSelector": _LIVE_ON_A_NODE},
+            lambda raw, _: nodes.digest_foreign(raw, settings),
+        )
+        self._nodes: Mirror[nodes.Node] = Mirror(
+            api,
+            path_of("nodes"),
+            {"labelSelector": selector(settings.node_selector)},
+            lambda raw, _: nodes.digest_node(raw, settings),
+        )
+        self._tailor, self._logs = Tailor(api, settings), Logs(api, self._own.get)
+        self._tombstones = Tombstones(api, settings.namespace, self.owner)
+        self._changed_here: set[str] = set()
+        self._runs: Mapping[tuple[str, str], list[Pod]] = {}
+
+    def _digest(self, raw: Object, before: Pod | None = None) -> Pod:
+        return pods.digest(raw, before, self.settings.resources)
+
+    def tailor(self, spec: JobSpec, origin: Origin) -> Tailoring:
+        return self._tailor.tailor(spec, origin)
+
+    def revise(self, tailoring: Tailoring) -> Tailoring:
+        """A volume may have been bound to a zone since."""
+        with suppress(Refusal):
+            if not (now := self._tailor.measure(tailoring.details, time.monotonic())).notes:
+                return now
+        return tailoring
+
+    def nodes(self) -> Sequence[NodeReport]:
+        return nodes.node_reports(
+            self._nodes.current().values(), self._foreign.current().values(), self._own.current().values()
+        )
+
+    def addresses(self, gang: Gang) -> Mapping[str, Address]:
+        return manifests.addresses(gang)
+
+    def observe(self) -> Mapping[str, Observation]:
+        while self._changed_here:
+            self.catch_up([self._changed_here.pop()])
+        self._own.changed.clear()
+        own = self._own.current().values()
+        scene = gangs.Scene(own, self._foreign.current().values(), self._nodes.current().values())
+        runs = defaultdict(list)
+        for pod in sorted(own, key=lambda pod: pod.report.run):
+            runs[pod.key, pod.task].append(pod)
+        self._runs = runs
+        self._logs.close(only_of_vanished_pods=True)
+        return {
+            key: {
+                task: replace(report, log_end=self._logs.end_of(gang[task]))
+                for task, report in scene.reports(gang).items()
+            }
+            for key, gang in gangs.by_attempt(own).items()
+        }
+
+    def catch_up(self, keys: Collection[str]) -> None:
+        among = f"{names.KEY} in ({','.join(keys)})" if len(keys) <= MOST_KEYS_NAMED else names.KEY
+        self._own.catch_up(partial(self._listed, among), lambda pod: pod.key in keys)
+
+    def wait(self, timeout: float) -> None:
+        time.sleep(min(SETTLE_SECONDS, timeout))
+        self._own.changed.wait(max(timeout - SETTLE_SECONDS, 0))
+
+    def logs(self, key: str, task: str, cursor: str | None, size: int) -> LogPage:
+        if (key, task) not in self._runs:
+            self.observe()
+        runs = (self._own.get(pod.uid) for pod in self._runs.get((key, task), ()))
+        return self._logs.read(list(filter(None, runs)), cursor, size)
+
+    def usage(self) -> Readings:
+        if not (self.settings.dcgm_exporters or self.settings.dcgm_pods):
+            return Readings()
+        gpus = {node.name: [one.address for one in node.devices if one.kind == GPU] for node in self.nodes()}
+        found = [(pod.exporter_url, pod.node) for pod in self._foreign.current().values() if pod.exporter_url]
+        sources = [
+            *dcgm.sources_of(self.settings.dcgm_exporters, gpus),
+            *(one for one in found if one[1] in gpus),
+        ]
+        if not sources:
+            return Readings(problems=[f"No running pod has the labels {selector(self.settings.dcgm_pods)}."])
+        running = (pod for pod in self._own.current().values() if pod.key and not pod.report.gone)
+        holders = {(pod.namespace, pod.name): (pod.planned_node, pod.devices.get(GPU, ())) for pod in running}
+        return dcgm.scrape_sources(sources, dcgm.PodInventory(gpus, holders))
+
+    def start(self, launch: Launch, secrets: Mapping[str, str]) -> None:
+        self._create(launch, launch.tasks, secrets, with_service=len(launch.tasks) > 1)
+
+    def restart(self, launch: Launch, task: str, secrets: Mapping[str, str]) -> None:
+        self._create(
+            launch, [one for one in launch.tasks if one.member.name == task], secrets, with_service=False
+        )
+
+    def _create(
+        self, launch: Launch, tasks: Sequence[TaskLaunch], secrets: Mapping[str, str], *, with_service: bool
+    ) -> None:
+        if secrets:
+            raise Refused("Private variables cannot be passed to a pod.")
+        key, namespace = launch.gang.key, launch.details.get("namespace", self.settings.namespace)
+        hosts = manifests.addresses(launch.gang)
+
+        def create(task: TaskLaunch) -> str:
+            pod = manifests.task_pod(
+                launch, task, self._template(launch, task), self.settings, self.owner, hosts
+            )
+            try:
+                return str(self._api.call("POST", path_of("pods", namespace), pod)["metadata"]["uid"])
+            except Rejected as rejection:
+                # A quota is checked before the name is, so a repeat is not always told 409.
+                for there in self._pods(f"{names.KEY}={key}"):
+                    if there.name == pod["metadata"]["name"]:
+                        return there.uid
+                alike = sum(member.role == task.member.role for member in launch.gang.members)
+                raise verdict_on(rejection, namespace, alike) from None
+
+        try:
+            if self._tombstones.has(key):
+                return
+            self._clear_the_way(launch.gang.job_id, {task.member.node for task in tasks})
+            first, uid = tasks[0].member, create(tasks[0])
+            if with_service:
+                service = manifests.service(key, self.owner, names.pod_name(key, first.name, first.run), uid)
+                self._api.call_unless(409, "POST", path_of("services", namespace), service)
+            _each(create, tasks[1:])
+            if self._tombstones.has(key):
+                self.stop(key, 0)
+        except Rejected as rejection:
+            raise verdict_on(rejection, namespace, 1) from None
+        finally:
+            self._note_change(key)
+
+    def _template(self, launch: Launch, task: TaskLaunch) -> Object:
+        if launch.details:
+            return dict(launch.details["pods"][task.member.role])
+        return self._tailor.with_task(self._tailor.defaults(Origin()), task.image, task.member.size, {})
+
+    def tend(self, key: str) -> None:
+        gang = gangs.by_attempt(self._pods(f"{names.KEY}={key}")).get(key, {})
+        # `stop` leaves its mark before it lists the pods. So it will end each that is released here.
+        if (ready := gangs.to_release(gang)) and not self._tombstones.has(key):
+            _each(lambda pod: self._annotate(pod, names.RELEASED, "true"), ready)
+        _each(lambda pod: self._delete(pod, None), gangs.to_clear(gang))
+        if waiting := gangs.unbound(gang.values()):
+            self._clear_the_way(None, {pod.planned_node for pod in waiting})
+
+    def stop(self, key: str, grace: float) -> None:
+        self._tombstones.add(key)
+        # With no grace at all the pod would go at once, and nobody would confirm that its processes had.
+        seconds = max(ceil(grace), 1)
+        left = (pod for pod in self._pods(f"{names.KEY}={key}") if not pod.report.gone)
+        _each(
+            lambda pod: self._delete(pod, seconds),
+            [pod for pod in left if pod.grace is None or pod.grace > seconds],
+        )
+        self._note_change(key)
+
+    def forget(self, key: str) -> None:
+        def remove(pod: Pod) -> None:
+            self._api.call_unless(404, "DELETE", pod.path)
+            change = {"metadata": {"$deleteFromPrimitiveList/finalizers": [names.FINALIZER]}}
+            self._api.call_unless(404, "PATCH", pod.path, change)
+
+        self._tombstones.add(key)
+        _each(remove, self._pods(f"{names.KEY}={key}"))
+        self._note_change(key)
+
+    def _delete(self, pod: Pod, grace: int | None) -> None:
+        if pod.grace is None:
+            self._annotate(pod, names.DELETED, names.AFTER_EXIT if pod.log_is_over else names.TO_STOP)
+        self._api.call_unless(404, "DELETE", pod.path, {"gracePeriodSeconds": grace})
+
+    def _annotate(self, pod: Pod, name: str, value: str) -> None:
+        self._api.call_unless(404, "PATCH", pod.path, {"metadata": {"annotations": {name: value}}})
+
+    def provisioned(self) -> Mapping[int, int]:
+        return Counter(pod.placeholder_for for pod in self._own.current().values() if pod.placeholder_for)
+
+    def provision(self, demands: Sequence[Demand]) -> Mapping[int, str]:
+        own, wanted = self._pods(), {demand.job_id for demand in demands}
+        placeholders = [pod for pod in own if pod.placeholder_for]
+        self._remove(pod for pod in placeholders if pod.placeholder_for not in wanted)
+        # A new placeholder could take the place that is planned for one of them.
+        if not demands or gangs.unbound(own):
+            return {}
+        there, label = {pod.name for pod in placeholders}, self.settings.gpu_model_label
+        picky = any(role.gpu_model for demand in demands for role in demand.spec.roles.values())
+        pages = self._api.pages(path_of("nodes"), {"labelSelector": label}) if picky else ()
+        models = {node["metadata"]["labels"][label] for page in pages for node in page["items"]}
+        refusals = {}
+        for demand in demands:
+            path = path_of("pods", demand.tailoring.details["namespace"])
+            missing = [
+                pod
+                for pod in placeholder_pods(demand, self.settings, self.owner, models)
+                if pod["metadata"]["name"] not in there
+            ]
+            try:
+                _each(partial(self._api.call_unless, 409, "POST", path), missing)
+            except Rejected as rejection:
+                refusals[demand.job_id] = str(rejection)
+        return refusals
+
+    def _clear_the_way(self, job_id: int | None, planned_nodes: set[str]) -> None:
+        """All of a job's placeholders go, since one that is pending would take the room of one that went."""
+        placeholders = self._pods(names.PLACEHOLDER) if self.settings.grows else []
+        jobs = {job_id, *(pod.placeholder_for for pod in placeholders if pod.node in planned_nodes)}
+        for bound in (False, True):
+            self._remove(
+                pod for pod in placeholders if pod.placeholder_for in jobs and bool(pod.node) == bound
+            )
+
+    def _remove(self, placeholders: Iterable[Pod]) -> None:
+        _each(lambda pod: self._api.call_unless(404, "DELETE", pod.path), list(placeholders))
+
+    def _listed(self, *conditions: str) -> list[Object]:
+        query = {"labelSelector": ",".join([f"{names.OWNER}={self.owner}", *conditions])}
+        return [raw for page in self._api.pages(path_of("pods"), query) for raw in page["items"]]
+
+    def _pods(self, *conditions: str) -> list[Pod]:
+        return list(map(self._digest, self._listed(*conditions)))
+
+    def _note_change(self, key: str) -> None:
+        if self._own.is_running:
+            self._changed_here.add(key)
+
+    def close(self) -> None:
+        self._logs.close()
+        for mirror in (self._own, self._foreign, self._nodes):
+            mirror.close()
+        self._api.close()
+
+
+def _each(call: Callable[[T], object], items: Sequence[T]) -> None:
+    """After the first failure, no more calls begin."""
+    with ThreadPoolExecutor(AT_ONCE) as pool:
+        list(pool.map(call, items))

@@ -1,0 +1,64 @@
+import os
+
+import pytest
+
+from control.backends import close_submitters
+from tests.kubernetes.lab import Lab
+from tests.kubernetes.pretend import PretendNodes
+from tests.kubernetes.relay import Relay
+
+
+def _lacks(what):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(what)
+
+
+@pytest.fixture
+def lab(tmp_path, needs):
+    if not (kubeconfig := os.environ.get("TEST_KUBECONFIG")):
+        _lacks("Set TEST_KUBECONFIG to the admin's kubeconfig of a cluster that tests may use.")
+    lab = Lab(
+        kubeconfig, tmp_path, needs("helm", "Install helm: the tests run with the chart's permissions.")
+    )
+    try:
+        lab.open()
+        yield lab
+    finally:
+        close_submitters()
+        lab.close()
+
+
+@pytest.fixture
+def kubelets(lab):
+    """The names of two nodes that really run pods."""
+    if len(found := lab.nodes_with_kubelets()) < 2:
+        _lacks("The cluster needs two untainted nodes with kubelets.")
+    return found[:2]
+
+
+@pytest.fixture
+def real_cluster(lab, kubelets):
+    return lambda **keys: lab.cluster(node_selector={"kubernetes.io/os": "linux"}, **keys)
+
+
+@pytest.fixture
+def real(make_pool, real_cluster):
+    return make_pool(real_cluster())
+
+
+@pytest.fixture
+def nodes(lab):
+    yield (pretend := PretendNodes(lab))
+    pretend.close()
+
+
+@pytest.fixture
+def on_nodes(make_pool, lab, nodes, monkeypatch):
+    """Muster on the test's pretend nodes, which it looks at in every round."""
+    monkeypatch.setattr("control.observer.NODE_SECONDS", 0)
+    return lambda **keys: make_pool(lab.cluster(node_selector=nodes.selector, **keys))
+
+
+@pytest.fixture
+def relay(lab):
+    yield (relay := Relay(lab.api._connected().configuration.host))
+    relay.close()
