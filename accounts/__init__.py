@@ -1,1 +1,1 @@
-"""Users, groups, API tokens and sign-in links."""
+"""Users, groups, API tokens, sign-in links and a provider's identities."""

@@ -1,21 +1,24 @@
-from typing import Annotated
+import re
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
 from muster.specs.document import Document
-from muster.specs.fields import Text, at_most_characters, matching, one_or_many
+from muster.specs.fields import Line, Text, at_most_characters, matching, one_or_many
 
-_NAME = matching(
-    r"[A-Za-z0-9_][A-Za-z0-9_.@+-]{0,149}",
-    "Use up to 150 letters, digits and . @ + - _, starting with a letter or digit.",
-)
-_GroupName = Annotated[Text, _NAME]
-_Groups = Annotated[list[_GroupName], Field(max_length=1000), BeforeValidator(one_or_many)]
+_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.@+-]{0,149}"
+NAME_RULE = "Use up to 150 letters, digits and . @ + - _, starting with a letter or digit."
+_Groups = Annotated[list[Text], Field(max_length=1000), BeforeValidator(one_or_many)]
 _Password = Annotated[Text, at_most_characters(1000)]
 
 
+def is_plain_name(name: str) -> bool:
+    return bool(re.fullmatch(_NAME, name))
+
+
 class NewUser(Document):
-    username: Annotated[Text, _NAME]
+    username: Annotated[Text, matching(_NAME, NAME_RULE)]
+    kind: Literal["local", "service"] = "local"
     groups: _Groups = []
     password: _Password | None = Field(None, repr=False)
     is_admin: bool = False
@@ -26,8 +29,15 @@ class UserChanges(Document):
     password: _Password | None = Field(None, repr=False)
     is_admin: bool | None = None
     is_active: bool | None = None
+    subject: Annotated[Line, at_most_characters(255)] | None = Field(
+        None, description="Moves the account to single sign-on, for the provider's user with this `sub`."
+    )
+
+
+class TokenRequest(Document):
+    name: Annotated[Line, at_most_characters(100)] | None = None
 
 
 class GroupMembers(Document):
-    name: _GroupName
+    name: Text
     members: Annotated[list[Text], Field(max_length=10_000)] = []

@@ -7,7 +7,7 @@ from django.contrib.auth.models import Group
 from django.db import transaction
 
 from accounts.models import User
-from accounts.users import require_admin
+from accounts.users import check_group, require_admin, require_own_groups
 from muster.specs.errors import Malformed, quoted, suggest
 
 
@@ -28,10 +28,14 @@ def as_spelt(names: Sequence[str]) -> list[str]:
 @transaction.atomic
 def change_members(name: str, added: Sequence[str], removed: Sequence[str], *, actor: User) -> None:
     require_admin(actor, "change a group")
+    check_group(name, "name")
     users = User.objects.in_bulk(added, field_name="username")
     if unknown := next((username for username in added if username not in users), None):
         advice = suggest(unknown, User.objects.values_list("username", flat=True))
         raise Malformed.at("members", f"There is no user {quoted(unknown)}. {advice}")
+    leaving = User.objects.filter(username__in=removed)
+    for user in [*users.values(), *leaving]:
+        require_own_groups(user, "members")
     group, _ = Group.objects.get_or_create(name=name)
     group.user_set.add(*users.values())
-    group.user_set.remove(*User.objects.filter(username__in=removed))
+    group.user_set.remove(*leaving)

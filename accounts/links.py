@@ -3,7 +3,8 @@
 from django.contrib.auth.tokens import PasswordResetTokenGenerator
 from django.urls import reverse
 
-from accounts.models import User
+from accounts.models import Kind, User
+from accounts.users import require_local
 
 
 class _LinkTokens(PasswordResetTokenGenerator):
@@ -15,10 +16,11 @@ class _LinkTokens(PasswordResetTokenGenerator):
 
 
 def sign_in_path(user: User) -> str:
+    require_local(user, "sign-in link")
     return reverse("sign-in-link", args=[user.pk, _LinkTokens().make_token(user)])
 
 
 def user_of_link(user_id: int, token: str) -> User | None:
     """Call it and sign the user in within one transaction, so that two visits cannot both succeed."""
-    user = User.objects.select_for_update().filter(pk=user_id, is_active=True).first()
+    user = User.objects.select_for_update().filter(pk=user_id, is_active=True, kind=Kind.LOCAL).first()
     return user if _LinkTokens().check_token(user, token) else None

@@ -1,12 +1,46 @@
 from functools import cached_property
 
 from django.contrib.auth.models import AbstractUser
+from django.db import models
+from django.db.models.functions import Lower
+
+
+class Kind(models.TextChoices):
+    LOCAL = "local", "Local"
+    SSO = "sso", "Single sign-on"
+    SERVICE = "service", "Service account"
 
 
 class User(AbstractUser):
     """A site admin is a superuser. Django's permissions and staff flag are not used."""
 
+    kind = models.CharField(max_length=16, choices=Kind, default=Kind.LOCAL)
+    issuer = models.TextField(default="")
+    subject = models.CharField(max_length=255, default="")
+    vouched_at = models.DateTimeField(null=True)
+    """When the provider last let this user in. Their tokens' life counts from then."""
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(Lower("username"), name="one_user_of_a_name_in_any_case"),
+            models.UniqueConstraint(
+                fields=["issuer", "subject"],
+                condition=models.Q(kind=Kind.SSO),
+                name="one_user_of_an_identity",
+            ),
+        ]
+
     @cached_property
     def principals(self) -> frozenset[str]:
         """The names by which a queue's `submitters` and `admins` can mean this user."""
         return frozenset([self.username, *(f"@{group.name}" for group in self.groups.all())])
+
+
+class TokenName(models.Model):
+    """knox's own table has no place for one."""
+
+    token = models.OneToOneField("knox.AuthToken", models.CASCADE, primary_key=True, related_name="named")
+    name = models.CharField(max_length=100)
+
+    def __str__(self) -> str:
+        return self.name

@@ -1,21 +1,34 @@
 """API tokens. Only a hash is stored, so a token is shown once."""
 
+from datetime import datetime, timedelta
+
+from django.conf import settings
+from django.db import transaction
+from django.db.models import F
+from django.utils import timezone
 from knox.auth import TokenAuthentication
+from knox.crypto import hash_token
 from knox.models import AuthToken
 from rest_framework.exceptions import AuthenticationFailed
 
-from accounts.models import User
+from accounts.models import Kind, TokenName, User
 from muster.specs import replies
-from muster.specs.errors import NotFound, quoted
+from muster.specs.errors import Conflict, NotFound, quoted
+
+KEPT_AFTER_EXPIRY = timedelta(days=30)
 
 
 class BearerAuthentication(TokenAuthentication):  # type: ignore[misc]
     def authenticate_credentials(self, token: bytes) -> tuple[User, AuthToken]:
-        # knox would crash on bytes that are not text.
-        if not token.isalnum():
+        """knox's own deletes an expired token, and then cannot tell it from a mistyped one."""
+        digest = hash_token(token.decode("latin-1"))
+        if not (found := AuthToken.objects.select_related("user").filter(digest=digest).first()):
             raise AuthenticationFailed("Invalid token.")
-        user, found = super().authenticate_credentials(token)
-        return user, found
+        self.validate_user(found)
+        if found.expiry and found.expiry <= timezone.now():
+            advice = "Sign in to the pages, and create a new one under your name."
+            raise AuthenticationFailed(f"This token expired on {found.expiry:%F at %R} UTC. {advice}")
+        return found.user, found
 
 
 def owner_of(token: bytes) -> User | None:
@@ -25,17 +38,47 @@ def owner_of(token: bytes) -> User | None:
         return None
 
 
-def create_token(user: User) -> replies.NewToken:
+@transaction.atomic
+def create_token(
+    user: User, name: str | None = None, *, asked_with: AuthToken | None = None
+) -> replies.NewToken:
+    user = User.objects.select_for_update(no_key=True).get(pk=user.pk)
+    expiry = _expiry(user, asked_with) if user.kind == Kind.SSO else None
+    AuthToken.objects.filter(user=user, expiry__lt=timezone.now() - KEPT_AFTER_EXPIRY).delete()
     stored, token = AuthToken.objects.create(user)
-    return replies.NewToken(id=stored.token_key, created_at=stored.created, token=token)
+    # knox takes only a length of time, which it would count from a later instant.
+    AuthToken.objects.filter(pk=stored.pk).update(expiry=expiry)
+    if name:
+        TokenName.objects.create(token=stored, name=name)
+    return replies.NewToken(
+        id=stored.token_key, name=name, created_at=stored.created, expires_at=expiry, token=token
+    )
+
+
+def _expiry(user: User, asked_with: AuthToken | None) -> datetime:
+    """Only a sign-in at the provider buys more time. Making a token does not."""
+    if not (provider := settings.MUSTER_OIDC):
+        raise Conflict.at("", f"{user.username} comes from single sign-on, which is turned off.")
+    expiry = user.vouched_at and user.vouched_at + timedelta(seconds=provider.token_lifetime)
+    if not expiry or expiry <= timezone.now():
+        raise Conflict.at("", f"{user.username} has to sign in through single sign-on again to get a token.")
+    return min(expiry, asked_with.expiry) if asked_with and asked_with.user_id == user.pk else expiry
 
 
 def list_tokens(user: User) -> list[replies.Token]:
-    stored = AuthToken.objects.filter(user=user).order_by("created")
-    return [replies.Token(id=token.token_key, created_at=token.created) for token in stored]
+    stored = AuthToken.objects.filter(user=user).annotate(name=F("named__name")).order_by("created")
+    return [
+        replies.Token(id=token.token_key, name=token.name, created_at=token.created, expires_at=token.expiry)
+        for token in stored
+    ]
+
+
+def expire_tokens(user: User) -> None:
+    now = timezone.now()
+    AuthToken.objects.filter(user=user).exclude(expiry__lte=now).update(expiry=now)
 
 
 def revoke_token(user: User, token_id: str) -> None:
-    deleted, _ = AuthToken.objects.filter(user=user, token_key=token_id).delete()
-    if not deleted:
+    # PostgreSQL refuses to compare with a NUL.
+    if not (token_id.isalnum() and AuthToken.objects.filter(user=user, token_key=token_id).delete()[0]):
         raise NotFound.at("", f"{user.username} has no token with the id {quoted(token_id)}.")

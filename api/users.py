@@ -4,7 +4,7 @@ from rest_framework.response import Response
 
 import bus
 from accounts import models
-from accounts.documents import NewUser, UserChanges
+from accounts.documents import NewUser, TokenRequest, UserChanges
 from accounts.links import sign_in_path
 from accounts.tokens import create_token, list_tokens, revoke_token
 from accounts.users import change_user, create_user, describe_user, require_admin, user_managed_by
@@ -22,7 +22,7 @@ class Users(Endpoint):
 
     @operation("create_user", replies.User, status=201, body=NewUser)
     def post(self, request: Request) -> Response:
-        """For site admins. A group exists as soon as someone is in it."""
+        """For site admins. A group exists as soon as someone is in it. `kind: service` is for automation."""
         user = create_user(NewUser.parse(self.document()), actor=self.user)
         bus.broadcast(bus.PEOPLE)
         return answer(describe_user(user), 201)
@@ -56,10 +56,12 @@ class Tokens(Endpoint):
         """Their ids, never the tokens."""
         return self.page(list_tokens(user_managed_by(self.user, username)), self.query(Paging), list)
 
-    @operation("create_token", replies.NewToken, status=201)
+    @operation("create_token", replies.NewToken, status=201, body=TokenRequest)
     def post(self, request: Request, username: str) -> Response:
-        """The token is shown this once, and works until it is revoked."""
-        return answer(create_token(user_managed_by(self.user, username)), 201)
+        """The token is shown this once, and works until it is revoked or `expires_at`."""
+        user = user_managed_by(self.user, username)
+        asked = TokenRequest.parse(self.document() if request.body.strip() else {})
+        return answer(create_token(user, asked.name, asked_with=request.auth), 201)
 
 
 class Token(Endpoint):
@@ -73,7 +75,7 @@ class Token(Endpoint):
 class SignInLink(Endpoint):
     @operation("create_sign_in_link", replies.SignInLink, status=201)
     def post(self, request: Request, username: str) -> Response:
-        """A link that signs the user in to the pages, once, within a day."""
+        """A link that signs a local user in to the pages, once, within a day."""
         path = sign_in_path(user_managed_by(self.user, username))
         site = settings.MUSTER_PUBLIC_URL
         return answer(replies.SignInLink(url=site + path if site else request.build_absolute_uri(path)), 201)

@@ -9,7 +9,7 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 
 import bus
-from accounts.documents import UserChanges
+from accounts.documents import TokenRequest, UserChanges
 from accounts.models import User
 from accounts.tokens import create_token, list_tokens, revoke_token
 from accounts.users import change_user, describe_user
@@ -30,9 +30,7 @@ def account_page(request: HttpRequest, user: User) -> HttpResponse:
             _change_password(request, user, asks_current)
             return redirect("account")
         if action == "token":
-            token = create_token(user).token
-            exports = f"export MUSTER_URL={shlex.quote(site_url(request))}\nexport MUSTER_TOKEN={token}"
-            context = {"new_token": True, "exports": exports}
+            context = new_token(request, user)
         elif action:
             revoke_token(user, action.removeprefix("revoke "))
             messages.success(request, "That token no longer works.")
@@ -46,6 +44,13 @@ def account_page(request: HttpRequest, user: User) -> HttpResponse:
         "has_password": user.has_usable_password(),
     }
     return render(request, "people/account.html", context, status=context.get("status", 200))
+
+
+def new_token(request: HttpRequest, owner: User) -> dict[str, Any]:
+    asked = TokenRequest.parse({"name": request.POST.get("name", "").strip() or None})
+    new = create_token(owner, asked.name)
+    exports = f"export MUSTER_URL={shlex.quote(site_url(request))}\nexport MUSTER_TOKEN={new.token}"
+    return {"new_token": new, "exports": exports}
 
 
 def _change_password(request: HttpRequest, user: User, asks_current: bool) -> None:

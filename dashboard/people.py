@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from django.conf import settings
 from django.contrib import messages
 from django.core.paginator import Paginator
 from django.http import HttpRequest, HttpResponse
@@ -11,30 +12,44 @@ import bus
 from accounts.documents import GroupMembers, NewUser, UserChanges
 from accounts.groups import as_spelt, change_members, members_by_group
 from accounts.links import sign_in_path
-from accounts.models import User
+from accounts.models import Kind, User
 from accounts.tokens import list_tokens, revoke_token
-from accounts.users import change_user, create_user, describe_user, require_admin, user_managed_by
+from accounts.users import (
+    change_user,
+    create_user,
+    describe_user,
+    provider_decides_admin,
+    require_admin,
+    user_managed_by,
+)
+from dashboard.account import new_token
+from dashboard.name_lists import join_names, split_names
 from dashboard.pages import page, render_live, site_url
 from muster.specs.errors import Malformed, Refusal
 
 ROWS = 50
-_DONE = {"save": "Saved", "deactivate": "Deactivated", "activate": "Activated"}
-
-
-def _names(text: str) -> list[str]:
-    return list(dict.fromkeys(text.replace(",", " ").split()))
+_DONE = {
+    "save": "Saved",
+    "deactivate": "Deactivated",
+    "activate": "Activated",
+    "move": "Single sign-on now signs in",
+}
 
 
 def _groups(request: HttpRequest) -> list[str]:
     """Queues name a group with an @, so people type it here too."""
-    return as_spelt([name.removeprefix("@") for name in _names(request.POST.get("groups", ""))])
+    return as_spelt([name.removeprefix("@") for name in split_names(request.POST.get("groups", ""))])
 
 
 def _change_group(request: HttpRequest, user: User) -> str:
     """Only those who were listed when the form was opened can be removed by it."""
     [name] = as_spelt([request.POST.get("name", "").strip().removeprefix("@")])
-    group = GroupMembers.parse({"name": name or None, "members": _names(request.POST.get("members", ""))})
-    listed = _names(request.POST.get("listed", ""))
+    group = GroupMembers.parse(
+        {"name": name or None, "members": split_names(request.POST.get("members", ""))}
+    )
+    listed = GroupMembers.parse(
+        {"name": name, "members": split_names(request.POST.get("listed", ""))}
+    ).members
     added, removed = (
         [one for one in some if one not in others]
         for some, others in ((group.members, listed), (listed, group.members))
@@ -49,6 +64,16 @@ def _change_group(request: HttpRequest, user: User) -> str:
     return f"In @{group.name}: {'; '.join(parts)}."
 
 
+def _create(request: HttpRequest, actor: User, kind: Kind) -> User:
+    typed = request.POST
+    new = {"username": typed.get("username", "").strip() or None, "groups": _groups(request)}
+    created = create_user(
+        NewUser.parse(new | {"kind": kind.value, "is_admin": "is_admin" in typed}), actor=actor
+    )
+    bus.broadcast(bus.PEOPLE)
+    return created
+
+
 def _invitation(request: HttpRequest, person: User) -> str:
     return f"{site_url(request)}{sign_in_path(person)}?to=account"
 
@@ -60,10 +85,12 @@ def people_page(request: HttpRequest, user: User) -> HttpResponse:
     typed, action = request.POST, request.POST.get("action", "")
     try:
         if action == "invite":
-            new = {"username": typed.get("username", "").strip() or None, "groups": _groups(request)}
-            invited = create_user(NewUser.parse(new | {"is_admin": "is_admin" in typed}), actor=user)
+            invited = _create(request, user, Kind.LOCAL)
             context = {"invited": invited, "link": _invitation(request, invited)}
-            bus.broadcast(bus.PEOPLE)
+        elif action == "service":
+            account = _create(request, user, Kind.SERVICE)
+            messages.success(request, f"Created {account.username}. It needs a token to do anything.")
+            return redirect("person", account.username)
         elif action == "group":
             messages.success(request, _change_group(request, user))
             return redirect("people")
@@ -83,7 +110,7 @@ def people_page(request: HttpRequest, user: User) -> HttpResponse:
             ("members", "listed"), ", ".join(groups[str(name)])
         )
     context |= {
-        "people": [(describe_user(one), one.last_login) for one in shown],
+        "people": [(describe_user(one), one.get_kind_display(), one.last_login) for one in shown],
         "page": shown,
         "groups": groups,
     }
@@ -97,14 +124,18 @@ def person_page(request: HttpRequest, user: User, username: str) -> HttpResponse
     require_admin(user, "manage people")
     person, action = user_managed_by(user, username), request.POST.get("action")
     context: dict[str, Any] = {}
+    groups_shown = {} if person.kind == Kind.SSO else {"groups": _groups(request)}
     changes = {
-        "save": {"groups": _groups(request), "is_admin": "is_admin" in request.POST},
+        "save": groups_shown | {"is_admin": "is_admin" in request.POST},
+        "move": {"subject": request.POST.get("subject", "")},
         "deactivate": {"is_active": False},
         "activate": {"is_active": True},
     }
     try:
         if action == "link":
             context["link"] = _invitation(request, person)
+        elif action == "token":
+            context = new_token(request, person)
         elif action:
             if action in changes:
                 change_user(person, UserChanges.parse(changes[action]), actor=user)
@@ -117,6 +148,13 @@ def person_page(request: HttpRequest, user: User, username: str) -> HttpResponse
     except Refusal as refusal:
         context = {"problem": refusal.problems[0], "status": refusal.status}
     described = describe_user(person)
-    groups = request.POST.get("groups", ", ".join(described.groups))
-    context |= {"person": described, "groups": groups, "tokens": list_tokens(person)}
+    groups = request.POST.get("groups", join_names(described.groups))
+    context |= {
+        "person": described,
+        "groups": groups,
+        "tokens": list_tokens(person),
+        "kind": person.get_kind_display(),
+        "may_move": bool(settings.MUSTER_OIDC) and person.kind != Kind.SERVICE,
+        "provider_decides_admin": provider_decides_admin(person),
+    }
     return render(request, "people/person.html", context, status=context.get("status", 200))

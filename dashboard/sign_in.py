@@ -34,6 +34,13 @@ class SignOut(LogoutView):
 class SignIn(LoginView):
     template_name = "sign_in.html"
 
+    def get_context_data(self, **kwargs: Any) -> dict[str, Any]:
+        return super().get_context_data(**kwargs, sso_label=_sso_label())
+
+
+def _sso_label() -> str | None:
+    return settings.MUSTER_OIDC.label if settings.MUSTER_OIDC else None
+
 
 @require_GET
 @never_cache
@@ -44,14 +51,15 @@ def follow_link(request: HttpRequest, user_id: int, token: str) -> HttpResponse:
             request.session[CAME_BY_LINK] = time.time()
     if request.user.pk == user_id:
         return redirect("account" if request.GET.get("to") == "account" else "overview")
-    return _refused(request, "That link has been used, or has expired. Ask an admin for a new one.", 403)
+    return refused(request, "That link has been used, or has expired. Ask an admin for a new one.", 403)
 
 
 def locked_out(request: HttpRequest, *_: Any) -> HttpResponse:
     pause = format_duration(settings.AXES_COOLOFF_TIME.total_seconds())
-    return _refused(request, f"Too many wrong passwords. Try again in {pause}.", 429)
+    return refused(request, f"Too many wrong passwords. Try again in {pause}.", 429)
 
 
-def _refused(request: HttpRequest, problem: str, status: int) -> HttpResponse:
+def refused(request: HttpRequest, problem: str, status: int) -> HttpResponse:
     form = AuthenticationForm(initial={"username": request.POST.get("username")})
-    return render(request, "sign_in.html", {"form": form, "problem": problem}, status=status)
+    context = {"form": form, "problem": problem, "sso_label": _sso_label()}
+    return render(request, "sign_in.html", context, status=status)

@@ -1,8 +1,9 @@
-from django.urls import path
+from django.apps import apps
+from django.urls import URLPattern, URLResolver, include, path
 
 from dashboard import account, gpu_map, job_list, job_page, overview, people, queues, reports, sign_in, submit
 
-urlpatterns = [
+urlpatterns: list[URLPattern | URLResolver] = [
     path("", overview.overview, name="overview"),
     path("jobs/", job_list.job_list, name="jobs"),
     path("jobs/cancel/", job_list.cancel_many, name="cancel-many"),
@@ -29,3 +30,6 @@ urlpatterns = [
     path("sign-in/<int:user_id>/<str:token>/", sign_in.follow_link, name="sign-in-link"),
     path("sign-out/", sign_in.SignOut.as_view(), name="sign-out"),
 ]
+if apps.is_installed("allauth.socialaccount"):
+    # Only the provider's two routes. allauth's sign-up, password and account pages stay out.
+    urlpatterns.append(path("sso/", include("dashboard.oidc")))

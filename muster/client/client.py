@@ -229,10 +229,26 @@ class Client:
         user = {"username": username, "groups": groups, "password": password, "is_admin": is_admin}
         return replies.User.model_validate(self._call("POST", "users/", user))
 
-    def create_token(self, username: str) -> replies.NewToken:
-        return replies.NewToken.model_validate(
-            self._call("POST", f"users/{quote(username, safe='')}/tokens/")
-        )
+    def create_service_account(
+        self, username: str, *, groups: Sequence[str] = (), is_admin: bool = False
+    ) -> replies.User:
+        """For automation. It cannot sign in, and its tokens last until they are revoked."""
+        user = {"username": username, "kind": "service", "groups": groups, "is_admin": is_admin}
+        return replies.User.model_validate(self._call("POST", "users/", user))
+
+    def edit_user(self, username: str, changes: Mapping[str, Any]) -> replies.User:
+        """`groups`, `password`, `is_admin`, `is_active` and `subject`."""
+        return replies.User.model_validate(self._call("PATCH", f"users/{quote(username, safe='')}/", changes))
+
+    def create_token(self, username: str, *, name: str | None = None) -> replies.NewToken:
+        route = f"users/{quote(username, safe='')}/tokens/"
+        return replies.NewToken.model_validate(self._call("POST", route, {"name": name}))
+
+    def tokens(self, username: str) -> list[replies.Token]:
+        return list(self._list(replies.Token, f"users/{quote(username, safe='')}/tokens/"))
+
+    def revoke_token(self, username: str, token_id: str) -> None:
+        self._call("DELETE", f"users/{quote(username, safe='')}/tokens/{quote(token_id, safe='')}/")
 
     def sign_in_link(self, username: str) -> str:
         route = f"users/{quote(username, safe='')}/sign-in-link/"
@@ -281,7 +297,7 @@ def _content_of(response: httpx.Response) -> Any:
         raise Unavailable(f"Muster is not answering at {response.url}: status {status}.")
     try:
         if response.is_success:
-            return response.json()
+            return None if status == httpx.codes.NO_CONTENT else response.json()
         error = replies.Error.model_validate_json(response.content)
     except ValueError:
         raise ApiError(status, f"{response.url} did not answer as Muster does (status {status}).") from None

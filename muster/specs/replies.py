@@ -275,6 +275,10 @@ class UsageRow(Reply):
 
 class User(Reply):
     username: str
+    kind: str = "local"
+    """`local`, `sso` or `service`."""
+    subject: str | None = None
+    """Who an `sso` user is to the provider."""
     groups: list[str]
     is_admin: bool
     is_active: bool
@@ -282,7 +286,9 @@ class User(Reply):
 
 class Token(Reply):
     id: str
+    name: str | None = None
     created_at: datetime
+    expires_at: datetime | None = None
 
 
 class NewToken(Token):

@@ -1,0 +1,18 @@
+"""Several names in one field. One with a space or a comma, as a provider's group may have, is quoted."""
+
+import re
+from collections.abc import Iterable
+
+_QUOTED = r'"((?:[^"]|"")*)"'
+
+
+def split_names(text: str) -> list[str]:
+    words = (found[0] for found in re.finditer(rf"(?:{_QUOTED}|[^\s,])+", text))
+    names = (re.sub(_QUOTED, lambda inside: inside[1].replace('""', '"'), word) for word in words)
+    return list(dict.fromkeys(names))
+
+
+def join_names(names: Iterable[str]) -> str:
+    return ", ".join(
+        '"' + name.replace('"', '""') + '"' if re.search(r'[\s,"]', name) else name for name in names
+    )
