@@ -3,6 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 WHEELHOUSE := .venv/wheelhouse
 AXE := .venv/node_modules/axe-core/axe.min.js
+OIDC := .venv/oidc/node_modules/oidc-provider/package.json
 
 .PHONY: run demo test lint pins
 
@@ -14,7 +15,7 @@ demo: .venv/.installed
 	exec $(BIN)/muster demo $(ARGS)
 
 # FULL=1 adds the slow tests: the CLI, Chromium, PyTorch and clean installs.
-test: .venv/.dev-installed $(if $(FULL),$(WHEELHOUSE)/.filled $(AXE))
+test: .venv/.dev-installed $(if $(FULL),$(WHEELHOUSE)/.filled $(AXE) $(OIDC))
 	AXE=$(abspath $(AXE)) WHEELHOUSE=$(abspath $(WHEELHOUSE)) $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(if $(FULL),,-m "not slow") $(ARGS)
 
 lint: .venv/.dev-installed
@@ -47,3 +48,7 @@ $(WHEELHOUSE)/.filled: .venv/.dev-installed
 # It checks the pages' accessibility in the browser tests. Without npm, that test is skipped.
 $(AXE): | $(BIN)/python
 	-npm install --silent --no-save --no-audit --ignore-scripts --prefix .venv axe-core@4.14.1
+
+# The provider for the tests of single sign-on. Version 9 needs Node 22.
+$(OIDC): | $(BIN)/python
+	-npm install --silent --no-save --no-audit --ignore-scripts --prefix .venv/oidc oidc-provider@8.8.1

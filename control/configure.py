@@ -7,7 +7,7 @@ from django.db import transaction
 from django.db.models import F
 from django.utils import timezone
 
-from accounts.models import User
+from accounts.models import Kind, User
 from clusters.models import Cluster, ClusterState
 from control.backends import close_submitters, common_settings
 from control.models import Lease
@@ -25,10 +25,10 @@ FIRST_ADMIN = "admin"
 
 @transaction.atomic
 def ensure_admin_and_queue() -> User:
-    """The longest-standing site admin. The first start creates one, and `root.default`."""
+    """The longest-standing local site admin. The first start creates one, and `root.default`."""
     if not Revision.current():
         replace_tree({"queues": [{"name": "default"}]}, actor=None)
-    admin = User.objects.filter(is_superuser=True, is_active=True).order_by("pk").first()
+    admin = User.objects.filter(is_superuser=True, is_active=True, kind=Kind.LOCAL).order_by("pk").first()
     return admin or User.objects.create_superuser(FIRST_ADMIN)
 
 

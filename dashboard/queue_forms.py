@@ -6,7 +6,8 @@ from typing import Any, Self
 
 from django import forms
 
-from dashboard.fields import TextForm, choice, comma_list, line
+from dashboard.fields import TextForm, choice, line
+from dashboard.name_lists import join_names, split_names
 from muster.specs.errors import Malformed
 from muster.specs.quantities import CPU, GPU, MEMORY
 from muster.specs.queue_rules import QUOTA_KEYS
@@ -62,7 +63,7 @@ class QueueForm(TextForm):
             if key in QUOTA_KEYS:
                 texts |= {f"{key}.{resource}": str(amount) for resource, amount in value.items()}
             elif key in _LISTS:
-                texts[key] = ", ".join(value) or _NOBODY
+                texts[key] = join_names(value) or _NOBODY
             elif key in cls.base_fields:
                 texts[key] = describe_setting("", value)
         return cls(texts | {"base": json.dumps(texts)})
@@ -91,7 +92,7 @@ class QueueForm(TextForm):
             if resource:
                 settings[key][resource] = text or None
             elif key in _LISTS and text:
-                settings[key] = [] if text == _NOBODY else comma_list(",".join(text.split()))
+                settings[key] = [] if text == _NOBODY else split_names(text)
             else:
                 settings[key] = text or None
         for key in QUOTA_KEYS:

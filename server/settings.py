@@ -7,7 +7,7 @@ from pathlib import Path
 from csp.constants import NONE, SELF
 
 from muster.specs.limits import Limits
-from server import data_folder
+from server import data_folder, sso
 
 MUSTER_DATA = data_folder.chosen_folder()
 MUSTER_LIMITS = Limits.from_environment(os.environ)
@@ -102,6 +102,10 @@ TEMPLATES = [
         },
     }
 ]
+
+MUSTER_OIDC = sso.provider_from(os.environ)
+if MUSTER_OIDC:
+    globals().update(sso.allauth_settings(INSTALLED_APPS, MIDDLEWARE))
 
 AUTH_USER_MODEL = "accounts.User"
 AUTHENTICATION_BACKENDS = ["axes.backends.AxesStandaloneBackend", "django.contrib.auth.backends.ModelBackend"]

@@ -1,5 +1,6 @@
 """The queues document: a tree of queues below `root`."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Literal, Self
 
@@ -27,11 +28,19 @@ QueueName = Annotated[
     Text,
     matching(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", "Use up to 64 letters, digits, '-' and '_', and no dots."),
 ]
-Principal = Annotated[Text, matching(r"(?!@$)[\w.@+-]{1,151}", "Write one user, or @group, per list item.")]
+# A provider's group may have slashes, spaces and commas, but not so that it reads as a list of several.
+_GROUP = r"(?![@\s]|.*(?:[\s,]@|,\s|[\s,]$))[^\0-\x1f\x7f-\x9f\ud800-\udfff]{1,150}"
+Principal = Annotated[
+    Text, matching(rf"(?!@$)[\w.@+-]{{1,151}}|@{_GROUP}", "Write one user, or @group, per list item.")
+]
 Principals = Annotated[list[Principal], BeforeValidator(one_or_many)]
 
 PodPermit = Literal["host_paths", "host_namespaces", "privilege", "service_accounts", "node_names", "secrets"]
 POD_KEYS = ("namespace", "pod_defaults", "pod_allow")
+
+
+def is_group_name(name: str) -> bool:
+    return bool(re.fullmatch(_GROUP, name))
 
 
 class QueueSettings(Document):
