@@ -100,6 +100,8 @@ class Outcomes(DefaultSocialAccountAdapter):  # type: ignore[misc]
             bus.broadcast(bus.PEOPLE)
         login(request, user, backend="django.contrib.auth.backends.ModelBackend")
         request.session.set_expiry(timedelta(seconds=provider.session_lifetime))
+        # Each sign-in leaves a row, and these come daily.
+        request.session.clear_expired()
         raise ImmediateHttpResponse(redirect(sociallogin.state["next"]))
 
     def on_authentication_error(

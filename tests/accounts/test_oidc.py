@@ -1,6 +1,8 @@
 """The exchange between a real Muster and a real provider."""
 
 import socket
+import sqlite3
+from contextlib import closing
 from html import unescape
 
 import httpx
@@ -183,3 +185,10 @@ def test_sessions_and_tokens_run_out_and_the_cli_says_so(provider):
         eventually(lambda: [status(**headers) for headers in both] == [401, 401])
         said = server.cli("jobs", status=1, env={"MUSTER_TOKEN": token}).stderr
         assert said.startswith("Error: This token expired on ")
+        with (
+            Visitor(server.url) as again,
+            closing(sqlite3.connect(server.data / "muster.sqlite3")) as database,
+        ):
+            again.sign_in("1")
+            stored = [key for [key] in database.execute("SELECT session_key FROM django_session")]
+            assert stored == [again.cookies["muster_session"]]

@@ -120,6 +120,6 @@ def test_an_admin_adds_a_service_account_and_moves_a_local_user_over(provider, s
     page.get_by_label("Subject at the provider").fill(bo.get_by_role("alert").inner_text().split()[-1])
     page.get_by_role("button", name="Move to single sign-on").click()
     page.get_by_role("button", name="Move the account").click()
-    expect(page.locator("#groups")).to_contain_text("That makes them no site admin.")
+    expect(page.locator("#groups")).to_contain_text("Not a site admin, which their groups decide")
     bo.get_by_role("link", name=LABEL).click()
     expect(bo.get_by_role("banner")).to_contain_text("bo")
