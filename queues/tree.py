@@ -81,7 +81,8 @@ def administers(user: User, path: str, queues: Mapping[str, Queue]) -> bool:
 
 
 def queues_with_admins() -> dict[str, Queue]:
-    return {queue.path: queue for queue in Queue.objects.filter(removed=False, declared__has_key="admins")}
+    queues = Queue.objects.filter(removed=False, declared__admins__isnull=False)
+    return {queue.path: queue for queue in queues}
 
 
 def default_among(paths: Sequence[str]) -> str | None:
