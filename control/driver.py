@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 
 from django.db import transaction
-from django.db.models import Case, DateTimeField, Q, QuerySet, Value, When
+from django.db.models import Case, DateTimeField, F, Q, QuerySet, Value, When
 from django.db.models.functions import Coalesce
 from django.utils import timezone
 
@@ -72,7 +72,7 @@ def _claim(cluster_id: int, until: datetime) -> list[int]:
         When(stop_after__isnull=False, stop_sent_at=None, then=0),
         default=1,
     )
-    due = due_attempts().filter(job__cluster=cluster_id).order_by(urgency, "due_at")
+    due = due_attempts().filter(job__cluster=cluster_id).order_by(urgency, F("due_at").asc(nulls_first=True))
     in_flight = Attempt.objects.filter(
         cleaned=False, job__cluster=cluster_id, claimed_until__gt=timezone.now()
     )
