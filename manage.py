@@ -5,5 +5,8 @@ import sys
 from django.core.management import execute_from_command_line
 
 if __name__ == "__main__":
-    os.environ.setdefault("DJANGO_SETTINGS_MODULE", "server.settings")
+    production = os.environ.get("DATABASE_URL") or os.environ.get("DATABASE_URL_FILE")
+    os.environ.setdefault(
+        "DJANGO_SETTINGS_MODULE", "server.production.settings" if production else "server.settings"
+    )
     execute_from_command_line(sys.argv)

@@ -1,6 +1,6 @@
 """Messages that leave after commit. Each is only a hint: lost, late or doubled, it changes no outcome."""
 
-from bus.outbox import PAGES_GROUP, broadcast, nudge
+from bus.outbox import PAGES_GROUP, broadcast, nudge, nudge_now
 from bus.topics import HEALTH, JOBS, PEOPLE, POOL, QUEUES, READINGS, WAITING, Work, job_topic, log_topic
 
 __all__ = [
@@ -17,4 +17,5 @@ __all__ = [
     "job_topic",
     "log_topic",
     "nudge",
+    "nudge_now",
 ]

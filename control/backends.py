@@ -1,26 +1,62 @@
-"""This process's one submitter for each cluster."""
+"""This process's one submitter for each cluster, built anew when the cluster's settings change."""
 
+import secrets
 import threading
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from django.conf import settings
 
 from clusters.models import Cluster
+from control.models import Digest
 from muster.specs.clusters import ClusterSpec
 from muster.submitters.protocol import Context, Submitter
 from muster.submitters.registry import BrokenPlugin, load_submitter
 
+_INSTALLATION = "installation"
+
+
+class _Built(NamedTuple):
+    submitter: Submitter
+    settings: Mapping[str, Any]
+    revision: int
+
+    def is_outdated_by(self, cluster: Cluster) -> bool:
+        # A row that was read before the change must not bring the old settings back.
+        return cluster.revision > self.revision and cluster.settings != self.settings
+
+
 _lock = threading.Lock()
-_submitters: dict[str, Submitter] = {}
+_submitters: dict[str, _Built] = {}
 
 
 def submitter_for(cluster: Cluster) -> Submitter:
     """Raises `BrokenPlugin`."""
     with _lock:
+        if cluster.name in _submitters and _submitters[cluster.name].is_outdated_by(cluster):
+            _submitters.pop(cluster.name).submitter.close()
         if cluster.name not in _submitters:
-            _submitters[cluster.name] = _build(cluster)
-        return _submitters[cluster.name]
+            _submitters[cluster.name] = _Built(_build(cluster), cluster.settings, cluster.revision)
+        return _submitters[cluster.name].submitter
+
+
+def close_outdated_submitters() -> None:
+    """That of a removed or changed cluster would otherwise go on watching its back end."""
+    for cluster in Cluster.objects.filter(name__in=list(_submitters)):
+        with _lock:
+            built = _submitters.get(cluster.name)
+            if built and (not cluster.active or built.is_outdated_by(cluster)):
+                _submitters.pop(cluster.name).submitter.close()
+
+
+def installation_id() -> str:
+    """Tells this database's tasks from another Muster's on the same back end. It only reads."""
+    return str(Digest.objects.get(name=_INSTALLATION).data)
+
+
+def ensure_installation_id() -> None:
+    if not Digest.read(_INSTALLATION):
+        Digest.write(_INSTALLATION, secrets.token_hex(8))
 
 
 def _build(cluster: Cluster) -> Submitter:
@@ -44,4 +80,4 @@ def common_settings(entry: Mapping[str, Any]) -> ClusterSpec:
 def close_submitters() -> None:
     with _lock:
         while _submitters:
-            _submitters.popitem()[1].close()
+            _submitters.popitem()[1].submitter.close()

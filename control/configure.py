@@ -9,7 +9,8 @@ from django.utils import timezone
 
 from accounts.models import Kind, User
 from clusters.models import Cluster, ClusterState
-from control.backends import close_submitters, common_settings
+from control.backends import close_submitters, common_settings, ensure_installation_id
+from control.inventory import replan
 from control.models import Lease
 from control.quotas import replace_tree
 from jobs.models import Attempt, Job
@@ -21,13 +22,15 @@ from queues.models import Revision
 from queues.tree import QueueTree
 
 FIRST_ADMIN = "admin"
+_NOT_HEARD_FROM = {"state": ClusterState.UNKNOWN, "fault": ""}
 
 
 @transaction.atomic
-def ensure_admin_and_queue() -> User:
+def ensure_admin_and_queue(*, admins_only: bool = False) -> User:
     """The longest-standing local site admin. The first start creates one, and `root.default`."""
     if not Revision.current():
-        replace_tree({"queues": [{"name": "default"}]}, actor=None)
+        access: dict[str, Any] = {"submitters": []} if admins_only else {}
+        replace_tree({"queues": [{"name": "default"} | access]}, actor=None)
     admin = User.objects.filter(is_superuser=True, is_active=True, kind=Kind.LOCAL).order_by("pk").first()
     return admin or User.objects.create_superuser(FIRST_ADMIN)
 
@@ -37,11 +40,34 @@ def take_over() -> None:
     now = timezone.now()
     with transaction.atomic():
         Lease.objects.update(expires_at=now)
+        Cluster.objects.update(**_NOT_HEARD_FROM, revision=F("revision") + 1)
         Attempt.objects.filter(cleaned=False, claimed_until__gt=now).update(claimed_until=now)
 
 
 @transaction.atomic
 def configure_clusters(data: Any) -> None:
+    """A cluster whose entry is as it was is left alone, since other processes may be at work on it."""
+    listed = _listed(data)
+    ensure_installation_id()
+    present = {cluster.name: cluster for cluster in Cluster.objects.filter(active=True)}
+    for name, cluster in present.items():
+        if name not in listed or listed[name]["submitter"] != cluster.submitter:
+            _check_unused(cluster)
+        if name not in listed:
+            _change(name, active=False, **_NOT_HEARD_FROM)
+    for name, fields in listed.items():
+        if name not in present or present[name].settings != fields["settings"]:
+            _change(name, active=True, **fields, **_NOT_HEARD_FROM)
+        elif present[name].position != fields["position"]:
+            _change(name, **fields)
+    close_submitters()
+
+
+def _change(name: str, **fields: Any) -> None:
+    replan(Cluster.objects.update_or_create(name=name, defaults=fields)[0])
+
+
+def _listed(data: Any) -> dict[str, dict[str, Any]]:
     listed: dict[str, dict[str, Any]] = {}
     for position, entry in enumerate(ClustersDocument.parse(data).clusters):
         try:
@@ -50,13 +76,7 @@ def configure_clusters(data: Any) -> None:
         except Refusal as refusal:
             raise refusal.under(join_field("clusters", position)) from None
         listed[spec.name] = {"submitter": spec.submitter, "settings": entry, "position": position}
-    for cluster in Cluster.objects.filter(active=True):
-        if cluster.name not in listed or listed[cluster.name]["submitter"] != cluster.submitter:
-            _check_unused(cluster)
-    Cluster.objects.update(active=False, state=ClusterState.UNKNOWN, fault="", revision=F("revision") + 1)
-    for name, fields in listed.items():
-        Cluster.objects.update_or_create(name=name, defaults=fields | {"active": True})
-    close_submitters()
+    return listed
 
 
 def _checked(entry: dict[str, Any]) -> ClusterSpec:
@@ -75,7 +95,7 @@ def _check_unused(cluster: Cluster) -> None:
         raise Conflict.at(
             "",
             f"The {cluster.submitter} cluster '{cluster.name}' is no longer listed, but has unfinished jobs, "
-            f"such as {job}. Start with the clusters file that lists it, and let them end or cancel them.",
+            f"such as {job}. List it again, and let them end or cancel them.",
         )
 
 

@@ -13,7 +13,7 @@ from django.utils import timezone
 import bus
 from clusters.faults import faulty_devices
 from clusters.models import Cluster, ClusterState, Node
-from control import queue_file, scheduling
+from control import log_storage, queue_file, scheduling
 from control.invariants import violations
 from control.models import Digest
 from jobs.models import Attempt
@@ -37,6 +37,7 @@ def run_checks(*, as_last_audited: bool = False) -> list[Check]:
         _from_faults("devices", device_faults(), "No device has had a fatal error."),
         *map(_readings_check, clusters.select_related("history")),
         *_queue_file_check(),
+        *_production_checks(),
     ]
     return [
         scheduler_check(),
@@ -105,6 +106,18 @@ def _queue_file_check() -> Iterator[Check]:
     if settings.MUSTER_QUEUES:
         problem = queue_file.problem()
         yield Check(name="queue file", ok=not problem, detail=problem or "The queues are as the file says.")
+
+
+def _production_checks() -> Iterator[Check]:
+    """What these failures stop shows in the other checks, so these only name the cause."""
+    if settings.MUSTER_REDIS_URL:
+        from bus.courier import redis_fault
+
+        fault, problem = redis_fault(), log_storage.problem()
+        yield Check(
+            name="redis", ok=not fault, detail=f"It cannot be used: {fault}" if fault else "It answers."
+        )
+        yield Check(name="logs", ok=not problem, detail=problem or "Their storage can be read.")
 
 
 def scheduler_check() -> Check:

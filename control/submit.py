@@ -9,8 +9,10 @@ from django.db import transaction
 
 import bus
 from accounts.models import User
+from clusters.models import Cluster
 from control.admission import Admission, Examined
 from control.tailoring import save_classes
+from control.world import World
 from jobs.access import all_jobs
 from jobs.models import Job, PrivateEnvironment, Submission
 from jobs.states import NEW, Move
@@ -31,8 +33,7 @@ def submit(data: Any, owner: User, *, idempotency_key: str | None = None) -> lis
         admission = Admission(owner)
         admitted = admission.examine_all(data, must_fit=True)
         with transaction.atomic():
-            tree_changed = Revision.current() != admission.world.tree.revision
-            if tree_changed or _submitted_before(owner, idempotency_key, digest):
+            if _was_outdated(admission.world) or _submitted_before(owner, idempotency_key, digest):
                 continue
             jobs = _store(admitted, owner)
             if idempotency_key:
@@ -41,6 +42,13 @@ def submit(data: Any, owner: User, *, idempotency_key: str | None = None) -> lis
             bus.nudge(bus.Work.SCHEDULE)
             break
     return jobs
+
+
+def _was_outdated(world: World) -> bool:
+    """Nodes come and go too often to start again for them, but a queue or a cluster may have been removed."""
+    clusters = dict(Cluster.objects.filter(active=True).values_list("name", "settings"))
+    examined = {name: cluster.settings for name, cluster in world.clusters.items()}
+    return Revision.current() != world.tree.revision or clusters != examined
 
 
 def _submitted_before(owner: User, key: str | None, digest: str) -> list[Job]:

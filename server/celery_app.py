@@ -3,6 +3,7 @@
 import gc
 
 from celery import Celery
+from django.conf import settings
 
 import bus
 from control.tasks import AUDIT_SECONDS, SWEEP_SECONDS
@@ -12,14 +13,9 @@ gc.set_threshold(50_000)
 
 app = Celery("muster")
 app.conf.update(
-    # Celery would prefer a CELERY_BROKER_URL meant for some other program to a plain `broker_url`.
-    broker_read_url="memory://",
-    broker_write_url="memory://",
-    broker_transport_options={"polling_interval": 0.02},
+    settings.MUSTER_CELERY,
     task_ignore_result=True,
     worker_enable_remote_control=False,
-    # With a limit, the in-memory worker stalls for seconds whenever it has been reached.
-    worker_prefetch_multiplier=0,
     beat_schedule={
         "sweep": {"task": bus.Work.SWEEP.value, "schedule": SWEEP_SECONDS},
         "audit": {"task": bus.Work.AUDIT.value, "schedule": AUDIT_SECONDS},

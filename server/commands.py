@@ -36,7 +36,7 @@ def up(
     with _started(data, host, port) as listener:
         from server.serve import serve
 
-        serve(listener, _url_of(listener), clusters and clusters.expanduser())
+        serve(listener, url_of(listener), clusters and clusters.expanduser())
 
 
 def demo(host: Host = "127.0.0.1", port: Port = 0) -> None:
@@ -45,7 +45,7 @@ def demo(host: Host = "127.0.0.1", port: Port = 0) -> None:
     with TemporaryDirectory(prefix="muster-demo-") as folder, _started(Path(folder), host, port) as listener:
         from server.serve import serve_demo
 
-        serve_demo(listener, _url_of(listener))
+        serve_demo(listener, url_of(listener))
 
 
 @contextmanager
@@ -54,23 +54,23 @@ def _started(data: Path | None, host: str, port: int) -> Iterator[socket.socket]
 
     from server import data_folder
 
-    _check_public_url()
+    check_public_url()
     if data:
         os.environ["MUSTER_DATA"] = str(data)
     os.environ["DJANGO_SETTINGS_MODULE"] = "server.settings"
-    with data_folder.claim(data_folder.chosen_folder()), _listen(host, port) as listener:
+    with data_folder.claim(data_folder.chosen_folder()), listen(host, port) as listener:
         django.setup()
         yield listener
 
 
-def _check_public_url() -> None:
+def check_public_url() -> None:
     url = os.environ.get("MUSTER_PUBLIC_URL")
     if url and not re.fullmatch(r"https?://[^/\s?#]+/?", url):
         message = f"{quoted(url)} is not a site's address. Write it as https://muster.example, with no path."
         raise Malformed.at("MUSTER_PUBLIC_URL", message)
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int) -> socket.socket:
     try:
         listener = socket.create_server(
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -83,7 +83,7 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _url_of(listener: socket.socket) -> str:
+def url_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

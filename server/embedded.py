@@ -23,16 +23,24 @@ WORKER_THREADS = 4
 STOP_SECONDS = 15
 
 
-@contextmanager
-def background_work() -> Iterator[None]:
-    stopping = threading.Event()
-    worker = app.WorkController(
+def celery_worker() -> celery.worker.WorkController:
+    """Threads, so that they share the process's submitters and whatever those keep watching."""
+    return app.WorkController(
         pool_cls="threads",
         concurrency=WORKER_THREADS,
         without_heartbeat=True,
         without_mingle=True,
         without_gossip=True,
     )
+
+
+def stop_celery_worker() -> None:
+    celery.worker.state.should_stop = 0  # type: ignore[assignment]
+
+
+@contextmanager
+def background_work() -> Iterator[None]:
+    stopping, worker = threading.Event(), celery_worker()
     beat = celery.beat.EmbeddedService(
         app, thread=True, max_interval=1, scheduler_cls="celery.beat:Scheduler"
     )
@@ -48,7 +56,7 @@ def background_work() -> Iterator[None]:
         yield
     finally:
         stopping.set()
-        celery.worker.state.should_stop = 0  # type: ignore[assignment]
+        stop_celery_worker()
         # The worker takes two more turns of its loop, and each waits up to two seconds for a message.
         for _ in range(2):
             bus.nudge(bus.Work.SWEEP)

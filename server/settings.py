@@ -1,4 +1,4 @@
-"""Django's settings. Importing them creates nothing."""
+"""Django's settings for `muster up`, which production's extend. Importing them creates nothing."""
 
 import os
 from datetime import timedelta
@@ -161,6 +161,15 @@ SPECTACULAR_SETTINGS = {
     "SWAGGER_UI_FAVICON_HREF": "/static/muster.svg",
 }
 
+MUSTER_REDIS_URL = MUSTER_REDIS_PREFIX = ""
+MUSTER_CELERY: dict[str, object] = {
+    # Celery would prefer a CELERY_BROKER_URL meant for some other program to a plain `broker_url`.
+    "broker_read_url": "memory://",
+    "broker_write_url": "memory://",
+    "broker_transport_options": {"polling_interval": 0.02},
+    # With a limit, the in-memory worker stalls for seconds whenever it has been reached.
+    "worker_prefetch_multiplier": 0,
+}
 CHANNEL_LAYERS = {"default": {"BACKEND": "bus.layer.ThreadSafeLayer", "CONFIG": {"capacity": 1000}}}
 
 LOGGING = {

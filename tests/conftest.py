@@ -1,7 +1,7 @@
-import os
 import shutil
 
 import pytest
+from django.db import connection
 
 from control.backends import close_submitters
 from tests.clock import Clock
@@ -10,6 +10,22 @@ from tests.leftovers import stop_local_tasks
 from tests.nvml import cards, outsider  # noqa: F401
 from tests.pool import Pool
 from tests.process import Server
+from tests.services import lacking, service_url
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if {"db", "transactional_db"} & set(item.fixturenames):
+            item.add_marker("database")
+    if connection.vendor != "postgresql":
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("postgresql")])
+        items[:] = [item for item in items if not item.get_closest_marker("postgresql")]
+
+
+def pytest_runtest_setup(item):
+    if connection.vendor == "postgresql" and item.get_closest_marker("database"):
+        service_url("TEST_DATABASE_URL")
 
 
 @pytest.fixture
@@ -20,6 +36,10 @@ def make_pool(db, settings, tmp_path):
     settings.STORAGES = settings.STORAGES | {
         "logs": logs | {"OPTIONS": logs["OPTIONS"] | {"location": data / "logs"}}
     }
+    if connection.vendor == "postgresql":
+        # A rollback does not take ids back there, and tests expect the first job to be job 1.
+        with connection.cursor() as cursor:
+            cursor.execute("SELECT setval(pg_get_serial_sequence('jobs_job', 'id'), 1, false)")
     yield Pool
     close_submitters()
     stop_local_tasks(data)
@@ -57,7 +77,7 @@ def needs():
 
     def find(program, how_to_get):
         if not (found := shutil.which(program or "")):
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(how_to_get)
+            lacking(how_to_get)
         return found
 
     return find

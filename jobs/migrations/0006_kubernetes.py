@@ -7,7 +7,7 @@ from django.db import migrations, models
 class Migration(migrations.Migration):
     dependencies = [
         ("clusters", "0004_kubernetes"),
-        ("jobs", "0004_usage"),
+        ("jobs", "0005_guard_on_postgresql"),
         ("queues", "0001_initial"),
         migrations.swappable_dependency(settings.AUTH_USER_MODEL),
     ]

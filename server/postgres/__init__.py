@@ -1,0 +1,1 @@
+"""Django's PostgreSQL backend, with the promises that Muster has from SQLite."""

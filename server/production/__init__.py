@@ -1,0 +1,1 @@
+"""`muster init`, `web`, `worker`, `beat` and `observe`, on PostgreSQL and Redis."""

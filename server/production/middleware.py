@@ -1,0 +1,42 @@
+"""Faults of a deployment, answered in words that name the setting or the service."""
+
+import logging
+
+from django.conf import settings
+from django.core.exceptions import DisallowedHost
+from django.db import OperationalError
+from django.http import HttpRequest, HttpResponse, HttpResponseBase, JsonResponse
+from django.utils.deprecation import MiddlewareMixin
+
+from api.errors import error_body
+
+logger = logging.getLogger(__name__)
+
+
+class ExplainFaults(MiddlewareMixin):
+    def process_request(self, request: HttpRequest) -> HttpResponseBase | None:
+        # A probe calls by the pod's address, and a restart would cure no fault of the database.
+        if request.path == "/alive":
+            return HttpResponse("ok\n", content_type="text/plain")
+        try:
+            request.get_host()
+        except DisallowedHost:
+            return _answer(request, 400, "Muster does not go by this host name. See MUSTER_ALLOWED_HOSTS.")
+        disbelieved = request.headers.get("X-Forwarded-Proto") == "https" and not request.is_secure()
+        # The redirect to HTTPS would never end.
+        if disbelieved and settings.SECURE_SSL_REDIRECT:
+            proxy = request.META.get("REMOTE_ADDR")
+            return _answer(request, 400, f"The proxy at {proxy} is not in MUSTER_TRUSTED_PROXIES.")
+        return None
+
+    def process_exception(self, request: HttpRequest, error: Exception) -> HttpResponseBase | None:
+        if not isinstance(error, OperationalError):
+            return None
+        logger.warning("A request was refused, because the database failed: %s", " ".join(str(error).split()))
+        return _answer(request, 503, "The database is not answering. Try again shortly. Running jobs go on.")
+
+
+def _answer(request: HttpRequest, status: int, sentence: str) -> HttpResponseBase:
+    if request.path.startswith("/api/"):
+        return JsonResponse(error_body(sentence), status=status)
+    return HttpResponse(f"{sentence}\n", content_type="text/plain", status=status)

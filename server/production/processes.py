@@ -1,0 +1,114 @@
+"""The four that keep running. Any number of each may run at once. Import it after `django.setup()`."""
+
+import logging
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import celery.beat
+from django.db import close_old_connections
+
+import bus
+from control.backends import close_outdated_submitters
+from muster.specs.errors import Conflict
+from server.celery_app import app
+from server.embedded import STOP_SECONDS, WORKER_THREADS, celery_worker, stop_celery_worker
+from server.production import settings
+from server.production.observers import Observers
+from server.production.services import pool_connections, require_init
+from server.signals import on_stop_signal
+from server.web import web_server
+
+WEB_CONNECTIONS = 16
+FOLLOW_SECONDS = 1
+
+logger = logging.getLogger(__name__)
+
+
+def serve_web(listener: socket.socket, url: str) -> None:
+    require_init()
+    pool_connections(WEB_CONNECTIONS)
+    web, stopping = web_server(settings.MUSTER_TRUSTED_PROXIES), threading.Event()
+    _thread(lambda: _repeat(close_outdated_submitters, stopping))
+    print(f"Muster's web server is up at {url}", flush=True)
+    web.run([listener])
+    stopping.set()
+
+
+def work() -> None:
+    require_init()
+    pool_connections(WORKER_THREADS + 1)
+    stopping, worker = _until_signalled(), _thread(celery_worker().start)
+    _thread(lambda: _repeat(close_outdated_submitters, stopping))
+    print("Muster's worker is up.", flush=True)
+    while not stopping.wait(FOLLOW_SECONDS):
+        if not worker.is_alive():
+            raise Conflict.at("", "Celery's worker has ended by itself. The log above says why.")
+    stop_celery_worker()
+    _await([worker])
+
+
+class _Nudging(celery.beat.Scheduler):
+    """Its messages leave as all others do, and so neither wait for Redis nor pile up in it."""
+
+    producer = None  # type: ignore[assignment]
+
+    def apply_entry(self, entry: Any, producer: Any = None) -> None:
+        bus.nudge_now(bus.Work(entry.task))
+
+
+def keep_time() -> None:
+    require_init()
+    close_old_connections()
+    stopping, scheduler = _until_signalled(), _Nudging(app, max_interval=1)
+    print("Muster's beat is up.", flush=True)
+    while not stopping.wait(scheduler.tick()):
+        pass
+
+
+def observe_clusters() -> None:
+    require_init()
+    stopping, observers = _until_signalled(), Observers()
+
+    def follow() -> None:
+        observers.follow_clusters()
+        close_outdated_submitters()
+
+    follower = _thread(lambda: _repeat(follow, stopping))
+    print("Muster's observer is up.", flush=True)
+    stopping.wait()
+    _await([follower])
+    _await(observers.stop())
+
+
+def _until_signalled() -> threading.Event:
+    stopping = threading.Event()
+    on_stop_signal(stopping.set)
+    return stopping
+
+
+def _thread(target: Callable[[], object]) -> threading.Thread:
+    (thread := threading.Thread(target=target, daemon=True)).start()
+    return thread
+
+
+def _repeat(step: Callable[[], None], stopping: threading.Event) -> None:
+    while not stopping.is_set():
+        try:
+            step()
+        except Exception:
+            logger.exception("Following the list of clusters failed, and will be repeated.")
+        stopping.wait(FOLLOW_SECONDS)
+
+
+def _await(threads: Iterable[threading.Thread]) -> None:
+    deadline = time.monotonic() + STOP_SECONDS
+    for thread in threads:
+        thread.join(max(deadline - time.monotonic(), 0))
+        if thread.is_alive():
+            # Python would wait for it without end, and whatever it is doing is safe to cut short.
+            logger.warning("Something was still at work after %d seconds, and is cut short.", STOP_SECONDS)
+            os._exit(0)

@@ -1,0 +1,74 @@
+"""What production changes in Django's settings."""
+
+import os
+import ssl
+from datetime import timedelta
+from typing import Any
+from urllib.parse import urlsplit
+
+from server import settings as embedded
+from server.production import environment
+from server.settings import *  # noqa: F403
+
+DATABASES = {"default": environment.database(environment.database_url())}
+MUSTER_REDIS_URL = environment.redis_url()
+MUSTER_REDIS_PREFIX = f"{os.environ.get('MUSTER_REDIS_PREFIX') or 'muster'}:"
+SECRET_KEY = environment.secret_key()
+
+_PATIENCE = {"socket_timeout": 5, "socket_connect_timeout": 5, "socket_keepalive": True}
+CHANNEL_LAYERS = {
+    "default": {
+        "BACKEND": "channels_redis.pubsub.RedisPubSubChannelLayer",
+        "CONFIG": {
+            "hosts": [{"address": MUSTER_REDIS_URL, "health_check_interval": 10} | _PATIENCE],
+            "prefix": MUSTER_REDIS_PREFIX,
+        },
+    }
+}
+MUSTER_CELERY = {
+    "broker_read_url": MUSTER_REDIS_URL,
+    "broker_write_url": MUSTER_REDIS_URL,
+    "broker_transport_options": {"global_keyprefix": MUSTER_REDIS_PREFIX, "visibility_timeout": 300}
+    | _PATIENCE,
+    # Left to itself, Celery would accept any certificate.
+    "broker_use_ssl": MUSTER_REDIS_URL.startswith("rediss:") and {"ssl_cert_reqs": ssl.CERT_REQUIRED},
+    "broker_connection_max_retries": None,
+    "broker_connection_retry_on_startup": True,
+    "task_publish_retry": False,
+    # What a slow worker has taken stays in Redis too, beyond the reach of the queue's bound.
+    "worker_prefetch_multiplier": 25,
+    "worker_enable_prefetch_count_reduction": False,
+    "worker_cancel_long_running_tasks_on_connection_loss": False,
+}
+
+if _bucket := environment.log_bucket():
+    from botocore.config import Config
+
+    # The observer copies logs, and must not wait for so long that it loses its lease.
+    _config = Config(connect_timeout=2, read_timeout=5, retries={"total_max_attempts": 2, "mode": "standard"})
+    _options = {"bucket_name": _bucket[0], "location": _bucket[1], "client_config": _config}
+    STORAGES = embedded.STORAGES | {
+        "logs": {"BACKEND": "storages.backends.s3.S3Storage", "OPTIONS": _options}
+    }
+
+ALLOWED_HOSTS = environment.allowed_hosts(embedded.MUSTER_PUBLIC_URL)
+MUSTER_TRUSTED_PROXIES = environment.trusted_proxies()
+MIDDLEWARE = [
+    "server.production.middleware.ExplainFaults",
+    *embedded.MIDDLEWARE,
+    "django.middleware.clickjacking.XFrameOptionsMiddleware",
+]
+if embedded.MUSTER_PUBLIC_URL.startswith("https:"):
+    SECURE_SSL_REDIRECT = True
+    SECURE_SSL_HOST = urlsplit(embedded.MUSTER_PUBLIC_URL).netloc
+    # Programs inside the network do not pass the proxy.
+    SECURE_REDIRECT_EXEMPT = [r"^api/", r"^metrics$"]
+    SECURE_HSTS_SECONDS = int(timedelta(days=365).total_seconds())
+    SECURE_HSTS_INCLUDE_SUBDOMAINS = True
+    # HSTS preloading binds a whole domain for good, which is for its owner to decide.
+    SILENCED_SYSTEM_CHECKS = ["security.W021"]
+
+_loggers: Any = embedded.LOGGING["loggers"]
+# These would repeat, each second and at length, that Redis or PostgreSQL is away. Muster says it itself.
+_loggers |= {name: {"level": "CRITICAL"} for name in ("channels_redis", "psycopg.pool")}
+_loggers["bus"] = {"level": "INFO"}

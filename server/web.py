@@ -1,0 +1,28 @@
+"""Import it after `django.setup()`."""
+
+import sys
+
+import uvicorn
+
+from server.asgi import application
+from server.signals import on_stop_signal
+
+
+def web_server(trusted_proxies: list[str] | None = None) -> uvicorn.Server:
+    """From now on Ctrl-C and SIGTERM stop it, even if it has not begun to run."""
+    web = uvicorn.Server(
+        uvicorn.Config(
+            application,
+            lifespan="off",
+            log_config=None,
+            # The access log would hold sign-in links.
+            access_log=False,
+            timeout_graceful_shutdown=3,
+            ws_max_size=1024,
+            forwarded_allow_ips=trusted_proxies,
+        )
+    )
+    on_stop_signal(lambda: setattr(web, "should_exit", True))
+    # After each query a request waits for a busy thread to be interrupted: by default, up to 5 ms.
+    sys.setswitchinterval(0.001)
+    return web

@@ -1,0 +1,11 @@
+import pytest
+
+from tests.documents import cluster
+from tests.production import Production
+
+
+@pytest.fixture
+def production(tmp_path):
+    """Nothing has been run yet."""
+    with Production(tmp_path, cluster("simulated")) as production:
+        yield production
