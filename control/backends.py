@@ -65,6 +65,7 @@ def _build(cluster: Cluster) -> Submitter:
         state_dir=settings.MUSTER_DATA / "submitters" / cluster.submitter,
         work_dir=settings.MUSTER_DATA / "work",
         log_size=settings.MUSTER_LIMITS.log_size,
+        installation=installation_id(),
     )
     try:
         return plugin(plugin.settings_model.parse(cluster.settings), context)

@@ -82,7 +82,8 @@ def _listed(data: Any) -> dict[str, dict[str, Any]]:
 def _checked(entry: dict[str, Any]) -> ClusterSpec:
     common = common_settings(entry)
     if common.submitter in NOT_YET and common.submitter not in installed_names():
-        raise Malformed.at("submitter", f"{common.submitter} is not supported yet. Use local or simulated.")
+        advice = f"Use one of {', '.join(sorted(installed_names()))}."
+        raise Malformed.at("submitter", f"{common.submitter} is not supported yet. {advice}")
     # A plugin that fails to load breaks its own cluster, which its observer reports, and nothing else.
     with suppress(BrokenPlugin):
         load_submitter(common.submitter).settings_model.parse(entry)

@@ -6,16 +6,13 @@ from control.backends import close_submitters
 from tests.kubernetes.lab import Lab
 from tests.kubernetes.pretend import PretendNodes
 from tests.kubernetes.relay import Relay
-
-
-def _lacks(what):
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(what)
+from tests.services import lacking
 
 
 @pytest.fixture
 def lab(tmp_path, needs):
     if not (kubeconfig := os.environ.get("TEST_KUBECONFIG")):
-        _lacks("Set TEST_KUBECONFIG to the admin's kubeconfig of a cluster that tests may use.")
+        lacking("Set TEST_KUBECONFIG to the admin's kubeconfig of a cluster that tests may use.")
     lab = Lab(
         kubeconfig, tmp_path, needs("helm", "Install helm: the tests run with the chart's permissions.")
     )
@@ -31,7 +28,7 @@ def lab(tmp_path, needs):
 def kubelets(lab):
     """The names of two nodes that really run pods."""
     if len(found := lab.nodes_with_kubelets()) < 2:
-        _lacks("The cluster needs two untainted nodes with kubelets.")
+        lacking("The cluster needs two untainted nodes with kubelets.")
     return found[:2]
 
 
