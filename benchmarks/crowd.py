@@ -4,10 +4,7 @@ import asyncio
 import json
 import multiprocessing
 import os
-import re
 import shutil
-import subprocess
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -23,7 +20,7 @@ from playwright.sync_api import sync_playwright
 from websockets.asyncio.client import connect
 from websockets.typing import Origin
 
-from benchmarks.processes import environment_for
+from benchmarks.processes import server
 from muster.client import Client
 
 CHANGES_OF_A_JOB = 4
@@ -42,22 +39,9 @@ def job(command: str) -> dict[str, Any]:
     return {"name": "job", "command": command, "roles": {"worker": {"resources": {"gpu": 1}}}}
 
 
-@contextmanager
-def server(folder: Path, nodes: int) -> Iterator[Client]:
+def simulated(nodes: int) -> dict[str, Any]:
     declared = [{"name": "n", "count": nodes, "resources": {"gpu": 8}}]
-    (file := folder / "clusters.json").write_text(
-        json.dumps({"clusters": [{"name": "pool", "submitter": "simulated", "nodes": declared}]})
-    )
-    command = [str(Path(sys.executable).with_name("muster")), "up", "--port", "0", "--clusters", str(file)]
-    pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
-    with subprocess.Popen(command, env=environment_for(folder), **pipes) as process:
-        try:
-            if not process.stdout or not (url := re.search(r"http://[\d.:]+", process.stdout.readline())):
-                raise SystemExit("The server did not start.")
-            with Client(url[0], (folder / "admin-token").read_text().strip()) as client:
-                yield client
-        finally:
-            process.terminate()
+    return {"name": "pool", "submitter": "simulated", "nodes": declared}
 
 
 async def one_page(
@@ -161,7 +145,7 @@ def time_submits(client: Client, goes_on: Callable[[Sequence[float]], bool]) -> 
 
 
 def measure_burst(folder: Path, nodes: int, pages: int, changes: int) -> dict[str, Any]:
-    with server(folder, nodes) as client:
+    with server(folder, simulated(nodes)) as client:
         quiet = time_submits(client, lambda times: len(times) < QUIET_SUBMITS)
         ours, theirs = (context := multiprocessing.get_context("spawn")).Pipe()
         arguments = client.url, [signed_in(client, f"user{n}") for n in range(pages)], theirs

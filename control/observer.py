@@ -101,7 +101,7 @@ class Observer:
             fault="",
             simulated=submitter.simulated,
             machine=submitter.machine() or "",
-            orphans=_orphans(listing.keys() - {attempt.key for attempt in open_attempts}),
+            orphans=self._orphans(submitter, listing.keys() - {attempt.key for attempt in open_attempts}),
         )
         if provisioned is not None and time.monotonic() >= self._growth_due:
             self._growth_due = time.monotonic() + GROWTH_SECONDS
@@ -122,6 +122,16 @@ class Observer:
                 listing = submitter.observe()
         self._caught_up = calls
         return listing
+
+    def _orphans(self, submitter: Submitter, unexpected: set[str]) -> list[str]:
+        # An attempt placed since the round began is in the listing, and is no orphan.
+        placed_since = Attempt.objects.filter(key__in=unexpected, cleaned=False).values_list("key", flat=True)
+        orphans = unexpected - set(placed_since)
+        # Nor is one that another process has just had forgotten.
+        if submitter.lags and (new := orphans - set(self.cluster.orphans)):
+            submitter.catch_up(new)
+            orphans &= submitter.observe().keys()
+        return sorted(orphans)
 
     def _fresh_nodes(self, submitter: Submitter) -> Sequence[NodeReport]:
         if self._nodes is not None and time.monotonic() < self._nodes_due:
@@ -179,9 +189,3 @@ def _report(
         logs_drained=frozenset(shipment.drained[attempt.key]),
         lost_nodes=lost,
     )
-
-
-def _orphans(unexpected: set[str]) -> list[str]:
-    # An attempt placed since the round began is in the listing, and is no orphan.
-    placed_since = Attempt.objects.filter(key__in=unexpected, cleaned=False).values_list("key", flat=True)
-    return sorted(unexpected - set(placed_since))

@@ -6,6 +6,7 @@ from django.db import connection
 from control.backends import close_submitters
 from tests.clock import Clock
 from tests.documents import cluster
+from tests.exporter import exporter  # noqa: F401
 from tests.leftovers import stop_local_tasks
 from tests.nvml import cards, outsider  # noqa: F401
 from tests.pool import Pool

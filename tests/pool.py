@@ -126,7 +126,7 @@ class Pool:
     def step(self):
         for stage in (self.schedule, self.drive, self.observe):
             stage()
-            assert violations() == []
+            assert not (broken := violations()), broken
 
     def settle(self):
         """Step until nothing more happens without time passing."""

@@ -2,8 +2,6 @@
 
 import socket
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pynvml
 import pytest
@@ -12,6 +10,7 @@ from control import observer, sampler, tasks
 from jobs.models import TaskHistory
 from muster.submitters.simulated import SimulatedSubmitter
 from tests.documents import cluster, job
+from tests.exporter import metrics
 
 THIS_MACHINE = {"name": "lab", "submitter": "local"}
 SMALL = {"cpu": 0.1, "memory": "32Mi"}
@@ -111,32 +110,6 @@ def test_an_error_that_went_away_counts_again_when_it_returns(cards, make_pool):
         states.append(devices(pool)[0]["state"])
         pool.admin.ok("POST", f"nodes/{socket.gethostname()}/resume/?clear_faults=true")
     assert states == ["faulty", "free", "faulty"]
-
-
-@pytest.fixture
-def exporter():
-    pages = {}
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response(200 if self.path in pages else 404)
-            self.end_headers()
-            self.wfile.write(pages.get(self.path, "").encode())
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        yield f"http://ops:s3cret@127.0.0.1:{server.server_port}", pages
-        server.shutdown()
-
-
-def metrics(labels, **values):
-    return "".join(
-        f"# TYPE DCGM_FI_DEV_{name} gauge\nDCGM_FI_DEV_{name}{{{labels}}} {value}\n"
-        for name, value in values.items()
-    )
 
 
 @pytest.mark.parametrize("host", ['Hostname="n-1"', 'hostname="n-1.cluster.example"'])

@@ -41,17 +41,8 @@ class Lab:
         self.kubeconfig = self.kubeconfig_for(self._install_the_charts_account())
 
     def _install_the_charts_account(self):
-        values = f"jobNamespaces={{{self.namespace},{self.other_namespace}}}"
-        command = [
-            self._helm,
-            "template",
-            self.namespace,
-            CHART,
-            "--namespace",
-            self.namespace,
-            "--set",
-            values,
-        ]
+        command = [self._helm, "template", self.namespace, CHART, "--namespace", self.namespace]
+        command += ["--set", f"jobNamespaces={{{self.namespace},{self.other_namespace}}}"]
         text = subprocess.check_output([*command, "--show-only", "templates/rbac.yaml"], text=True)
         for one in filter(None, yaml.safe_load_all(text)):
             group = "/api/v1" if one["apiVersion"] == "v1" else RBAC

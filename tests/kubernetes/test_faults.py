@@ -217,7 +217,8 @@ def test_jobs_keep_their_state_while_the_api_server_is_out_of_reach(relayed, rel
     assert new["notes"] == ["The cluster kube did not answer, so it has not checked the job's pods."]
     assert relayed.states(ending, lasting, new["id"]) == ["running", "running", "queued"]
     assert health.outages() == [
-        "The cluster kube cannot be watched: its back end is not answering. Its jobs keep their last known state."
+        "The cluster kube cannot be watched: its back end is not answering. "
+        "Its jobs keep their last known state."
     ]
     check = health.cluster_check(relayed.observers[0].cluster)
     assert f"The API server at {relay.url} does not answer" in check.detail

@@ -204,7 +204,8 @@ def test_a_queue_has_its_own_namespace_which_a_moved_job_takes(nodes, lab, on_no
         pool.reach(job_id, "running")
     assert (len(lab.pods()), len(lab.pods(namespace=lab.other_namespace))) == (0, 2)
     assert re.fullmatch(
-        "cluster: .* Muster's account, system:serviceaccount:.*, has no permission to create pods in the namespace kube-public.",
+        "cluster: .* Muster's account, system:serviceaccount:.*, "
+        "has no permission to create pods in the namespace kube-public.",
         pool.admin.refused(422, "POST", "jobs/", job(queue="lost")),
     )
 

@@ -23,7 +23,8 @@ def gate_of(pod):
 
 
 def test_a_task_gets_its_text_unchanged_and_sees_no_gpu_unless_it_asked(real, lab):
-    show = 'printf "%s|" "$TEXT" "${CUDA_VISIBLE_DEVICES-unset}" "${NVIDIA_VISIBLE_DEVICES-unset}" "$PWD" "$(echo $((6 * 7)))"'
+    gpus = '"${CUDA_VISIBLE_DEVICES-unset}" "${NVIDIA_VISIBLE_DEVICES-unset}"'
+    show = f'printf "%s|" "$TEXT" {gpus} "$PWD" "$(echo $((6 * 7)))"'
     document = small(f"{show}; df /dev/shm | tail -1", workdir="/tmp", memory="200Mi")
     document["env"] = {"TEXT": "$(HOME) $$ 'é'", "NVIDIA_VISIBLE_DEVICES": "all"}
     document["roles"]["trainer"] = {"resources": {"cpu": "10m", "memory": "64Mi", "gpu": 2}}
@@ -183,6 +184,16 @@ def test_case_13_workers_wait_for_a_name_that_resolves_late(real, lab):
     del service["metadata"]["resourceVersion"]
     lab.api.call("POST", lab.path("services"), service)
     assert len(real.reach(job_id, "succeeded")["attempts"]) == 1
+
+
+def test_nobody_waits_for_the_name_of_a_peer_that_has_ended(real):
+    until_it_is_gone = "while nslookup worker-0.$(hostname -d). >/dev/null; do sleep 1; done"
+    command = f"[ $MUSTER_INDEX = 0 ] && exit; {until_it_is_gone}; echo alone; exit 1"
+    job_id = real.admin.submit(small(command, replicas=2, role={"restart": "on_failure", "max_restarts": 1}))
+    real.until(lambda: real.admin.job(job_id)["tasks"][0]["state"] == "succeeded")
+    real.until(lambda: real.admin.log(job_id, "task=worker-1"))
+    real.reach(job_id, "failed")
+    assert real.admin.log(job_id, "task=worker-1").count("alone\n") == 2
 
 
 def test_case_14_every_descendant_hears_of_a_stop_and_the_gpu_waits_for_them(real, lab):

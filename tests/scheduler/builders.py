@@ -51,7 +51,7 @@ def node(
     fpgas = [Device("fpga", f"0000:{n:02}") for n in range(fpga)]
     used = amounts(**used or {})
     taken = Share(name, used.get("cpu", 0), used.get("memory", 0), tuple((n, WHOLE) for n in busy if n < gpu))
-    return PartlyUsed(name, amounts(cpu=cpu, memory=memory), gpus + fpgas, labels, up, taken)
+    return PartlyUsed(name, amounts(cpu=cpu, memory=memory), gpus + fpgas, labels, up, taken=taken)
 
 
 def nodes_with_free(*free, gpu=4):

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 
+from muster.submitters.kubernetes import names
 from muster.submitters.kubernetes.nodes import ForeignPod, Node
 from muster.submitters.kubernetes.pods import Pod
 from muster.submitters.protocol import Cause, Exit, TaskReport
@@ -25,13 +26,17 @@ def by_attempt(pods: Iterable[Pod]) -> dict[str, Gang]:
     return gangs
 
 
-def to_release(gang: Gang) -> list[Pod]:
+def to_release(gang: Gang) -> tuple[list[Pod], str]:
     """Nobody, until every member has its place. A task that is restarted does not wait for the others."""
-    held = [pod for pod in gang.values() if not pod.released and pod.grace is None and not pod.report.gone]
+    # The name of a pod that has ended no longer resolves.
+    some_ended = any(pod.report.started_at and pod.report.exit for pod in gang.values())
+    when = names.AT_ONCE if some_ended else names.ONCE_PEERS_RESOLVE
+    waiting = (one for one in gang.values() if not (one.report.started_at or one.report.gone))
+    held = [pod for pod in waiting if pod.released not in (when, names.AT_ONCE) and pod.grace is None]
     if any(pod.released for pod in gang.values()) or any(pod.report.run for pod in held):
-        return [pod for pod in held if pod.report.admitted]
+        return [pod for pod in held if pod.report.admitted], when
     whole = all(pod.report.admitted and not pod.report.exit and pod.gang_size == len(held) for pod in held)
-    return held if whole else []
+    return held if whole else [], when
 
 
 def to_clear(gang: Gang) -> list[Pod]:
@@ -50,9 +55,9 @@ class Scene:
         self._placeholders = {pod.node: pod.uid for pod in self._own if pod.placeholder_for and pod.node}
 
     def reports(self, gang: Gang) -> dict[str, TaskReport]:
-        chores = {pod.task: "release" for pod in to_release(gang)} | {
-            pod.task: "clear" for pod in to_clear(gang)
-        }
+        ready, when = to_release(gang)
+        chores = {pod.task: f"release {when}" for pod in ready}
+        chores |= {pod.task: "clear" for pod in to_clear(gang)}
         reports = {task: pod.report for task, pod in gang.items()}
         for pod in unbound(gang.values()):
             if placeholder := self._placeholders.get(pod.planned_node):

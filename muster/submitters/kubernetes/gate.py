@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from muster.submitters.kubernetes.api import Object
-from muster.submitters.kubernetes.names import GATE, RELEASED
+from muster.submitters.kubernetes.names import AT_ONCE, GATE, RELEASED
 
 # A job that never looks up its peers must not be kept from running by a broken DNS.
 DNS_SECONDS = 120
@@ -19,7 +19,8 @@ else exit 0; fi
 sleep {DNS_SECONDS} & clock=$!
 for peer; do
   until resolves "$peer" >/dev/null 2>&1; do
-    kill -0 "$clock" 2>/dev/null || exit 0
+    read -r when </muster/released
+    [ "$when" != {AT_ONCE} ] && kill -0 "$clock" 2>/dev/null || exit 0
     sleep 1
   done
 done

@@ -16,6 +16,7 @@ HOUR = f"{OWN_PREFIX}/hour"
 
 SEAT = f"{OWN_PREFIX}/seat"
 RELEASED = f"{OWN_PREFIX}/released"
+ONCE_PEERS_RESOLVE, AT_ONCE = "once-peers-resolve", "at-once"
 DELETED = f"{OWN_PREFIX}/deleted"
 """Muster's reason, since a pod that is asked to stop can exit with any code."""
 TO_STOP, AFTER_EXIT = "to-stop-it", "after-its-exit"

@@ -29,7 +29,7 @@ class Pod:
     gang_size: int = 0
     planned_node: str = ""
     devices: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    released: bool = False
+    released: str = ""
     report: TaskReport = field(default_factory=TaskReport)
     lingers: bool = False
     """Its task has exited, and a sidecar runs on."""
@@ -69,7 +69,7 @@ def digest(raw: Object, before: Pod | None, resources: Names) -> Pod:
         gang_size=seat.get("of", 0),
         planned_node=seat.get("node", ""),
         devices=seat.get("devices", {}),
-        released=names.RELEASED in status.annotations,
+        released=status.annotations.get(names.RELEASED, ""),
         report=TaskReport(
             run=seat.get("run", 0),
             started_at=status.started_at(),

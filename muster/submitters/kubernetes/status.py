@@ -160,7 +160,7 @@ class Status:
             return Exit(
                 cause=Cause.REFUSED,
                 at=at,
-                message=whose + words.rpartition("container process: ")[2].removesuffix(": unknown"),
+                message=whose + re.sub(r"^.*container (?:process|init): |: unknown$", "", words),
             )
         if reason in ("Unknown", "ContainerStatusUnknown"):
             return Exit(cause=Cause.LOST, at=at, message="its node lost track of it, as after a restart")

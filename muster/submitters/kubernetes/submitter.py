@@ -198,9 +198,10 @@ class KubernetesSubmitter(Submitter):
 
     def tend(self, key: str) -> None:
         gang = gangs.by_attempt(self._pods(f"{names.KEY}={key}")).get(key, {})
+        ready, when = gangs.to_release(gang)
         # `stop` leaves its mark before it lists the pods. So it will end each that is released here.
-        if (ready := gangs.to_release(gang)) and not self._tombstones.has(key):
-            _each(lambda pod: self._annotate(pod, names.RELEASED, "true"), ready)
+        if ready and not self._tombstones.has(key):
+            _each(lambda pod: self._annotate(pod, names.RELEASED, when), ready)
         _each(lambda pod: self._delete(pod, None), gangs.to_clear(gang))
         if waiting := gangs.unbound(gang.values()):
             self._clear_the_way(None, {pod.planned_node for pod in waiting})
@@ -218,7 +219,10 @@ class KubernetesSubmitter(Submitter):
 
     def forget(self, key: str) -> None:
         def remove(pod: Pod) -> None:
-            self._api.call_unless(404, "DELETE", pod.path)
+            # A deletion that is under way would otherwise wait for the kubelet.
+            self._api.call_unless(
+                404, "DELETE", pod.path, {"gracePeriodSeconds": 0 if pod.report.gone else None}
+            )
             change = {"metadata": {"$deleteFromPrimitiveList/finalizers": [names.FINALIZER]}}
             self._api.call_unless(404, "PATCH", pod.path, change)
 

@@ -1,0 +1,64 @@
+"""The whole: production's processes, the chart's permissions, real kubelets, torch and a browser."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.dashboard.browser import open_page, without_reloading
+from tests.frameworks.test_pytorch import EXAMPLE, assert_trained_together
+from tests.kubernetes.lab import IMAGE, small
+from tests.production import Production
+from tests.waiting import eventually
+
+pytestmark = [pytest.mark.slow, pytest.mark.kubernetes, pytest.mark.timeout(400)]
+
+
+def with_python(python):
+    """Pod defaults that lend this machine's Python to a bare image, which has no registry to come from."""
+    prefixes = subprocess.check_output(
+        [python, "-c", "import sys; print(sys.prefix, sys.base_prefix)"], text=True
+    )
+    folders = dict.fromkeys(["/usr", *prefixes.split()])
+    volumes = [{"name": f"v{n}", "hostPath": {"path": folder}} for n, folder in enumerate(folders)]
+    mounts = [{"name": f"v{n}", "mountPath": folder, "readOnly": True} for n, folder in enumerate(folders)]
+    volumes.append({"name": "code", "configMap": {"name": "code"}})
+    mounts.append({"name": "code", "mountPath": "/code"})
+    return {"spec": {"volumes": volumes, "containers": [{"volumeMounts": mounts}]}}
+
+
+def test_a_pytorch_gang_trains_across_two_nodes_while_a_browser_watches(
+    needs, lab, kubelets, real_cluster, page, tmp_path
+):
+    python = needs(os.environ.get("TORCH_PYTHON"), "Set TORCH_PYTHON to a Python that has torch.")
+    code = {"train.py": (EXAMPLE / "train.py").read_text()}
+    lab.create(lab.path("configmaps"), {"metadata": {"name": "code"}, "data": code})
+    with Production(tmp_path, real_cluster()) as muster:
+        client = muster.start().client
+        client.create_user("ada")
+        client.edit_queue("default", {"submitters": ["ada"], "pod_defaults": with_python(python)})
+        holder = muster.reach(client.submit(small(gpu=1)).id, "running")
+        env = {"PATH": f"{Path(python).parent}:/bin", "OMP_NUM_THREADS": "1"}
+        gang = small("python train.py", replicas=2, gpu=8, cpu="500m", memory="1Gi", framework="pytorch")
+        token = {"Authorization": f"Bearer {client.create_token('ada').token}"}
+        document = gang | {"image": IMAGE, "workdir": "/code", "env": env}
+        job_id = muster.request("POST", "jobs/", json=document, headers=token).json()["id"]
+
+        open_page(muster, page, f"/jobs/{job_id}/", "ada")
+        with without_reloading(page):
+            expect(page.locator("#job-state")).to_have_text("Reserving")
+            client.cancel(holder.id)
+            expect(page.locator("#tasks tbody .state")).to_have_text(["Running", "Running"])
+            pod = lab.pod_of(job_id)["spec"]
+            expect(page.locator("#log")).to_contain_text("rank 0 of 2")
+            expect(page.locator("#job-state")).to_have_text("Succeeded")
+            expect(page.locator("#log")).to_contain_text("step  200")
+
+        assert {"name": "MASTER_ADDR", "value": f"worker-0.{pod['subdomain']}"} in pod["containers"][0]["env"]
+        assert sorted(task.node for task in client.job(job_id).tasks) == sorted(kubelets)
+        eventually(lambda: not lab.pods())
+        logs = (muster.cli("logs", job_id, "--task", f"worker-{index}").stdout for index in (0, 1))
+        assert_trained_together("".join(logs), ranks=2)
+        muster.assert_healthy()
