@@ -29,13 +29,13 @@ def _redis() -> Redis:
     )
 
 
-def redis_fault() -> str:
+def redis_fault() -> RedisError | None:
     """Why Redis cannot be used now, if it cannot."""
     try:
         _redis().ping()
     except RedisError as error:
-        return str(error)
-    return ""
+        return error
+    return None
 
 
 class Courier:

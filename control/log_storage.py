@@ -11,12 +11,13 @@ def _mark_name() -> str:
     return f"muster-{installation_id()}"
 
 
-def mark() -> None:
+def mark(variable: str) -> None:
+    """`variable` is the one that chose the storage."""
     name = _mark_name()
     try:
         storages["logs"].save(name, ContentFile(b"Muster keeps its jobs' logs here.\n"))
     except Exception as error:
-        raise Conflict.at("", f"Logs cannot be stored: {error}") from None
+        raise Conflict.at(variable, f"Logs cannot be stored: {error}") from None
 
 
 def problem() -> str:

@@ -65,8 +65,9 @@ def _started(data: Path | None, host: str, port: int) -> Iterator[socket.socket]
 
 def check_public_url() -> None:
     url = os.environ.get("MUSTER_PUBLIC_URL")
-    if url and not re.fullmatch(r"https?://[^/\s?#]+/?", url):
-        message = f"{quoted(url)} is not a site's address. Write it as https://muster.example, with no path."
+    if url and not re.fullmatch(r"https?://[^/\s?#@]+/?", url):
+        shown = "This" if "@" in url else quoted(url)
+        message = f"{shown} is not a site's address. Write it as https://muster.example, with no path."
         raise Malformed.at("MUSTER_PUBLIC_URL", message)
 
 

@@ -30,7 +30,7 @@ def init(
     with _started():
         from server.production.initializing import initialize
 
-        initialize(clusters and clusters.expanduser(), credentials=credentials)
+        initialize(clusters and _readable(clusters.expanduser()), credentials=credentials)
 
 
 def web(host: Host = "127.0.0.1", port: Port = DEFAULT_PORT) -> None:
@@ -80,6 +80,16 @@ def _started() -> Iterator[None]:
 
     with connected():
         yield
+
+
+def _readable(file: Path) -> Path:
+    try:
+        file.open("rb").close()
+    except OSError as error:
+        from_variable = Path(os.environ.get("MUSTER_CLUSTERS", "")).expanduser() == file
+        source = "MUSTER_CLUSTERS" if from_variable else "--clusters"
+        raise Conflict.at(source, f"{file} cannot be read: {error.strerror}.") from None
+    return file
 
 
 def _require(extra: str, *modules: str) -> None:

@@ -14,10 +14,11 @@ from psycopg.conninfo import conninfo_to_dict
 
 from muster.specs.errors import Malformed, quoted
 
-SHORTEST_KEY = 32
+# What `manage.py check --deploy` asks of a key.
+SHORTEST_KEY, FEWEST_DIFFERENT = 50, 5
 _MAKE_A_KEY = "Make one with `openssl rand -hex 32`, and give every process the same."
 _DATABASE_FORM = "Write it as postgresql://USER:PASSWORD@HOST/DATABASE, with special characters %-encoded."
-_REDIS_FORM = "Write it as redis://:PASSWORD@HOST:6379/0, or rediss:// for TLS."
+_REDIS_FORM = "Write it as redis://:PASSWORD@HOST:6379/0, or rediss://, with special characters %-encoded."
 
 
 def _secret(name: str, advice: str) -> str:
@@ -25,7 +26,8 @@ def _secret(name: str, advice: str) -> str:
         try:
             value = Path(file).read_text(errors="replace")
         except OSError as error:
-            raise Malformed.at(f"{name}_FILE", f"{file} cannot be read: {error.strerror}.") from None
+            # The name is not shown, in case the secret itself was put here.
+            raise Malformed.at(f"{name}_FILE", f"The file cannot be read: {error.strerror}.") from None
     else:
         value = os.environ.get(name, "")
     if not value.strip():
@@ -36,6 +38,8 @@ def _secret(name: str, advice: str) -> str:
 def secret_key() -> str:
     if len(key := _secret("MUSTER_SECRET_KEY", _MAKE_A_KEY)) < SHORTEST_KEY:
         raise Malformed.at("MUSTER_SECRET_KEY", f"This has under {SHORTEST_KEY} characters. {_MAKE_A_KEY}")
+    if len(set(key)) < FEWEST_DIFFERENT:
+        raise Malformed.at("MUSTER_SECRET_KEY", f"This has too few different characters. {_MAKE_A_KEY}")
     return key
 
 
@@ -48,7 +52,11 @@ def database(url: str) -> dict[str, Any]:
     given: dict[str, Any] = {}
     with suppress(psycopg.Error, UnicodeError):
         given = conninfo_to_dict(url)
-    if not given.get("dbname"):
+    # A password with a bare @ or / spills into the parts that errors quote.
+    spilled = "@" in f"{given.get('host')}{given.get('dbname')}" or re.search(
+        r"[^\d,]", given.get("port", "")
+    )
+    if spilled or not given.get("dbname"):
         raise Malformed.at("DATABASE_URL", f"This names no PostgreSQL database. {_DATABASE_FORM}")
     names = {"NAME": "dbname", "USER": "user", "PASSWORD": "password", "HOST": "host", "PORT": "port"}
     # Without these, a database whose machine has vanished would be waited for as long as TCP waits: hours.
@@ -64,7 +72,7 @@ def redis_url() -> str:
     url = _secret("REDIS_URL", _REDIS_FORM)
     with suppress(ValueError, TypeError, redis.RedisError):
         redis.ConnectionPool.from_url(url).make_connection()
-        if re.fullmatch(r"rediss?://[^/?#]+(/\d*)?(\?.*)?", url) and urlsplit(url).hostname:
+        if re.fullmatch(r"rediss?://[^/?#]+(/\d*)?(\?[^@]*)?", url) and urlsplit(url).hostname:
             return url
     raise Malformed.at("REDIS_URL", f"This is not the address of a Redis server. {_REDIS_FORM}")
 
@@ -101,6 +109,6 @@ def log_bucket() -> tuple[str, str] | None:
     if not (typed := os.environ.get("MUSTER_LOGS")):
         return None
     if not (match := re.fullmatch(r"s3://([\w.-]+)(?:/(.*))?", typed)):
-        message = f"{quoted(typed)} is not a bucket. Write it as s3://BUCKET or s3://BUCKET/FOLDER."
+        message = "Write it as s3://BUCKET or s3://BUCKET/FOLDER. Credentials go in the AWS_ variables."
         raise Malformed.at("MUSTER_LOGS", message)
     return match[1], (match[2] or "").strip("/")

@@ -1,5 +1,6 @@
 """`muster init`. Import it after `django.setup()`."""
 
+import os
 from pathlib import Path
 
 from django.conf import settings
@@ -26,7 +27,7 @@ def initialize(clusters_file: Path | None, *, credentials: bool) -> None:
     clusters = Cluster.objects.filter(active=True)
     if clusters_file or not clusters.exists():
         preparing.load_clusters(clusters_file)
-    log_storage.mark()
+    log_storage.mark("MUSTER_LOGS" if os.environ.get("MUSTER_LOGS") else "MUSTER_DATA")
     if settings.MUSTER_QUEUES:
         queue_file.load_at_start()
     admin = configure.ensure_admin_and_queue(admins_only=True)

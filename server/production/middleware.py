@@ -9,6 +9,7 @@ from django.http import HttpRequest, HttpResponse, HttpResponseBase, JsonRespons
 from django.utils.deprecation import MiddlewareMixin
 
 from api.errors import error_body
+from server.production.settings import MUSTER_BUCKET_ERRORS
 
 logger = logging.getLogger(__name__)
 
@@ -30,10 +31,15 @@ class ExplainFaults(MiddlewareMixin):
         return None
 
     def process_exception(self, request: HttpRequest, error: Exception) -> HttpResponseBase | None:
-        if not isinstance(error, OperationalError):
+        if isinstance(error, OperationalError):
+            logger.warning("A request was refused.", exc_info=error)
+            service = "The database"
+        elif isinstance(error, MUSTER_BUCKET_ERRORS):
+            logger.warning("A log could not be read from the bucket: %s", error)
+            service = "The logs' storage"
+        else:
             return None
-        logger.warning("A request was refused, because the database failed: %s", " ".join(str(error).split()))
-        return _answer(request, 503, "The database is not answering. Try again shortly. Running jobs go on.")
+        return _answer(request, 503, f"{service} is not answering. Try again shortly. Running jobs go on.")
 
 
 def _answer(request: HttpRequest, status: int, sentence: str) -> HttpResponseBase:

@@ -71,6 +71,7 @@ def keep_time() -> None:
 
 def observe_clusters() -> None:
     require_init()
+    close_old_connections()
     stopping, observers = _until_signalled(), Observers()
 
     def follow() -> None:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from django.conf import settings
 from django.db import DatabaseError, connection
+from redis import AuthenticationError
 
 import server.celery_app  # noqa: F401
 from bus.courier import Courier, redis_fault
@@ -20,13 +21,14 @@ logger = logging.getLogger(__name__)
 
 @contextmanager
 def connected() -> Iterator[None]:
-    for name in ("", "logs", "submitters", "work"):
-        (settings.MUSTER_DATA / name).mkdir(mode=0o700, parents=True, exist_ok=True)
+    _make_folders()
     send_through(courier := Courier())
     try:
         connection.ensure_connection()
+        if isinstance(fault := redis_fault(), AuthenticationError):
+            raise Conflict.at("REDIS_URL", "Redis refuses the password, or wants one.")
         # Jobs can be accepted without Redis, so its absence is no reason not to start.
-        if fault := redis_fault():
+        if fault:
             logger.warning("REDIS_URL: Redis cannot be used, and no job starts until it can: %s", fault)
         yield
     except DatabaseError as error:
@@ -35,6 +37,14 @@ def connected() -> Iterator[None]:
     finally:
         courier.close()
         close_submitters()
+
+
+def _make_folders() -> None:
+    try:
+        for name in ("", "logs", "submitters", "work"):
+            (settings.MUSTER_DATA / name).mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise Conflict.at("MUSTER_DATA", f"{error.filename} cannot be made: {error.strerror}.") from None
 
 
 def require_init() -> None:

@@ -41,9 +41,13 @@ MUSTER_CELERY = {
     "worker_cancel_long_running_tasks_on_connection_loss": False,
 }
 
+MUSTER_BUCKET_ERRORS: tuple[type[Exception], ...] = ()
 if _bucket := environment.log_bucket():
+    from boto3.exceptions import Boto3Error
     from botocore.config import Config
+    from botocore.exceptions import BotoCoreError, ClientError
 
+    MUSTER_BUCKET_ERRORS = (Boto3Error, BotoCoreError, ClientError)
     # The observer copies logs, and must not wait for so long that it loses its lease.
     _config = Config(connect_timeout=2, read_timeout=5, retries={"total_max_attempts": 2, "mode": "standard"})
     _options = {"bucket_name": _bucket[0], "location": _bucket[1], "client_config": _config}
@@ -68,7 +72,9 @@ if embedded.MUSTER_PUBLIC_URL.startswith("https:"):
     # HSTS preloading binds a whole domain for good, which is for its owner to decide.
     SILENCED_SYSTEM_CHECKS = ["security.W021"]
 
-_loggers: Any = embedded.LOGGING["loggers"]
+_logging: Any = embedded.LOGGING
+_logging["filters"] = {"brief": {"()": "server.production.quiet.BriefOutages"}}
+_logging["handlers"]["console"]["filters"] = ["brief"]
 # These would repeat, each second and at length, that Redis or PostgreSQL is away. Muster says it itself.
-_loggers |= {name: {"level": "CRITICAL"} for name in ("channels_redis", "psycopg.pool")}
-_loggers["bus"] = {"level": "INFO"}
+_logging["loggers"] |= {name: {"level": "CRITICAL"} for name in ("channels_redis", "psycopg.pool")}
+_logging["loggers"]["bus"] = {"level": "INFO"}
