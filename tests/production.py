@@ -4,7 +4,6 @@ import json
 import re
 import secrets
 import signal
-import socket
 import subprocess
 from contextlib import ExitStack
 from urllib.parse import urlsplit
@@ -13,6 +12,7 @@ import psycopg
 import redis
 
 from muster.client import Client
+from tests.daemons import free_ports
 from tests.process import Server
 from tests.services import service_url
 from tests.waiting import PATIENCE, eventually
@@ -21,8 +21,7 @@ KINDS = ("web", "worker", "beat", "observe")
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    return free_ports(1)[0]
 
 
 class Production(Server):
@@ -87,12 +86,19 @@ class Production(Server):
     def start(self):
         """Returns once a pass has run and every cluster has been looked at. It can follow a stop."""
         self.init().launch(*KINDS)
-        eventually(self._has_begun, lambda: self.output)
+        self.await_readiness()
         return self
 
-    def _has_begun(self):
-        checks = {check["name"]: check["ok"] for check in self.request("GET", "health/").json()["checks"]}
-        return checks["scheduler"] and all(cluster.state != "unknown" for cluster in self.client.clusters())
+    def await_readiness(self):
+        def is_ready():
+            return self.checks()["scheduler"]["ok"] and "unknown" not in {
+                c.state for c in self.client.clusters()
+            }
+
+        eventually(is_ready, lambda: self.output)
+
+    def checks(self):
+        return {check["name"]: check for check in self.request("GET", "health/").json()["checks"]}
 
     def launch(self, *names, port=None, env=None):
         for name in names:
