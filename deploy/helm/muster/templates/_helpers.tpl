@@ -16,6 +16,9 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 
 {{- define "muster.clusters" -}}
 {{- $own := merge (deepCopy .Values.cluster) (dict "submitter" "kubernetes" "namespace" (first .Values.jobNamespaces)) -}}
+{{- if not (has $own.namespace .Values.jobNamespaces) -}}
+{{- fail (printf "The cluster's namespace %v is not in jobNamespaces, so Muster could start no pod there." $own.namespace) -}}
+{{- end -}}
 {{- dict "clusters" (prepend .Values.extraClusters $own) | toYaml -}}
 {{- end }}
 
