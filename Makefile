@@ -3,9 +3,10 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 WHEELHOUSE := .venv/wheelhouse
 AXE := .venv/node_modules/axe-core/axe.min.js
+PARALLEL := -n auto --maxprocesses 4 --dist loadfile
 OIDC := .venv/oidc/node_modules/oidc-provider/package.json
 
-.PHONY: run demo test lint pins
+.PHONY: run demo test test-postgresql test-kubernetes lint pins
 
 # Options go in ARGS: make run ARGS="--port 9000"
 run: .venv/.installed
@@ -16,7 +17,15 @@ demo: .venv/.installed
 
 # FULL=1 adds the slow tests: the CLI, Chromium, PyTorch and clean installs.
 test: .venv/.dev-installed $(if $(FULL),$(WHEELHOUSE)/.filled $(AXE) $(OIDC))
-	AXE=$(abspath $(AXE)) WHEELHOUSE=$(abspath $(WHEELHOUSE)) $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(if $(FULL),,-m "not slow") $(ARGS)
+	AXE=$(abspath $(AXE)) WHEELHOUSE=$(abspath $(WHEELHOUSE)) $(BIN)/pytest $(PARALLEL) -m "not $(if $(FULL),kubernetes,slow)" $(ARGS)
+
+# The tests that use the database in their own process, on the server that TEST_DATABASE_URL names.
+test-postgresql: .venv/.dev-installed
+	$(BIN)/pytest $(PARALLEL) --ds tests.settings_postgresql -m "postgresql or database and not slow" $(ARGS)
+
+# One at a time, since each has the cluster of TEST_KUBECONFIG to itself.
+test-kubernetes: .venv/.dev-installed
+	$(BIN)/pytest -m kubernetes $(ARGS)
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff check .

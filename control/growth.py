@@ -28,7 +28,8 @@ logger = logging.getLogger(__name__)
 def commit_growth(job_ids: Collection[int]) -> None:
     """Call it in the pass's transaction."""
     now, chosen = timezone.now(), Job.objects.filter(pk__in=job_ids, state__in=WAITING)
-    Job.objects.filter(grows_from__lte=now).exclude(pk__in=job_ids).update(grows_from=None)
+    if (dropped := Job.objects.filter(grows_from__lte=now).exclude(pk__in=job_ids)).exists():
+        dropped.update(grows_from=None)
     for job in chosen.select_for_update(of=["self"]).select_related("cluster", "job_class"):
         timeout = common_settings(job.cluster.settings).grow_timeout
         if not job.grows_from:

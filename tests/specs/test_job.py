@@ -106,10 +106,6 @@ def test_the_size_of_a_task(resources, per_gpu, size):
             "roles: {w: {resources: {gpu/A100: 1}}}",
             "roles.w.resources.gpu/A100: Write gpu here, and gpu_model",
         ),
-        (
-            "roles: {w: {pod_template: {}}}",
-            "roles.w.pod_template: Running on Kubernetes is not supported yet.",
-        ),
         ("name:", "name: This is required."),
         ("name: ' '", "name: This must not be empty."),
         (r'name: "a\nb"', "name: This must be one line"),
