@@ -21,7 +21,7 @@ from jobs.states import Move, Outcome, TaskState
 from jobs.transitions import Reason
 from muster.specs import frameworks
 from muster.specs.launch import Gang, Launch, Member
-from muster.submitters.protocol import Refused, Submitter, TurnedAway
+from muster.submitters.protocol import Refused, Submitter, TurnedAway, Unreachable
 
 # After this long a batch is taken to have died with its worker. Every call is safe to repeat.
 CLAIM = timedelta(seconds=60)
@@ -89,10 +89,15 @@ def _claim(cluster_id: int, until: datetime) -> list[int]:
 def _try(attempt_id: int) -> _Result:
     attempt = Attempt.objects.select_related("job__cluster").get(pk=attempt_id)
     try:
-        return _do_what_is_due(attempt, submitter_for(attempt.job.cluster))
+        result = _do_what_is_due(attempt, submitter_for(attempt.job.cluster))
     except Exception as error:
         logger.warning("A call to the cluster of %s failed, and will be repeated: %r", attempt.job, error)
-        return _Result(due_next=timezone.now() + REPEAT)
+        # Its words would give the back end's address to the job's owner.
+        fault = (
+            "It did not answer" if isinstance(error, Unreachable) else clean_line(str(error) or repr(error))
+        )
+        return _Result({"fault": fault}, timezone.now() + REPEAT)
+    return replace(result, achieved={**result.achieved, "fault": ""}) if attempt.fault else result
 
 
 def _do_what_is_due(attempt: Attempt, submitter: Submitter) -> _Result:
@@ -117,6 +122,9 @@ def _do_what_is_due(attempt: Attempt, submitter: Submitter) -> _Result:
     try:
         _start_tasks(attempt, submitter)
     except (Refused, TurnedAway) as refusal:
+        if attempt.launched_at and isinstance(refusal, TurnedAway):
+            # The rest of the gang runs on, so a restart is tried until its deadline.
+            raise
         _give_up(attempt, refusal)
         return _Result()
     return _Result({"launched_at": attempt.launched_at or timezone.now()})
@@ -162,7 +170,7 @@ def _give_up(stale: Attempt, refusal: Refused | TurnedAway) -> None:
     attempt = attempts.lock_job(stale.job_id).attempts.get(pk=stale.pk)
     if attempt.outcome:
         return
-    if isinstance(refusal, TurnedAway):
+    if isinstance(refusal, TurnedAway) or attempts.outlasts_a_refusal(attempt.job):
         opening = "The cluster would not start it now, so the gang was taken back"
         attempts.take_back(attempt, Reason(f"{opening}.", f"{opening}: {clean_line(str(refusal))}"), [])
     else:

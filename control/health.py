@@ -147,7 +147,10 @@ def _stuck_attempts() -> Iterator[str]:
         assert attempt.stop_after is not None
         if (late := (now - attempt.stop_after).total_seconds() - attempt.job.grace) > PAST_GRACE:
             since = format_duration(late)
-            yield f"The tasks of {attempt.job} should have been gone {since} ago, and still hold their room."
+            words = (
+                f"The tasks of {attempt.job} should have been gone {since} ago, and still hold their room."
+            )
+            yield f"{words} {attempt.fault}".strip()
 
 
 def _disk_check() -> Check:

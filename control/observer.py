@@ -181,11 +181,16 @@ def _report(
     lost: frozenset[int],
     began: datetime,
 ) -> Report:
+    def missed(deadline: datetime | None) -> datetime | None:
+        return deadline if deadline and deadline <= began else None
+
     return Report(
         tasks=listing.get(attempt.key, {}),
         launched=attempt.launched_at is not None,
         stop_sent=attempt.stop_sent_at is not None,
-        missed_deadline=attempt.deadline if attempt.deadline and attempt.deadline <= began else None,
+        missed_deadline=missed(attempt.deadline),
+        missed_restart_deadline=missed(attempt.restart_deadline),
+        fault=attempt.fault,
         logs_drained=frozenset(shipment.drained[attempt.key]),
         lost_nodes=lost,
     )

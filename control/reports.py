@@ -31,6 +31,8 @@ class Report:
     launched: bool
     stop_sent: bool
     missed_deadline: datetime | None
+    missed_restart_deadline: datetime | None
+    fault: str
     logs_drained: frozenset[str]
     lost_nodes: frozenset[int]
 
@@ -62,13 +64,15 @@ class _Progress:
         # A start in this very report has replaced the deadline that it missed.
         if not attempt.outcome and attempt.deadline and attempt.deadline == self.report.missed_deadline:
             self._enforce_deadline()
+        if not attempt.outcome and attempt.restart_deadline:
+            self._watch_restarts()
         self._save([task for task, old in zip(self.tasks, before, strict=True) if old != _fields_of(task)])
         if attempt.finished_at:
             return
-        if not attempt.outcome:
+        if was_decided or not attempt.outcome:
             self._note_delay()
-            if any(seen.chore for seen in self.report.tasks.values()):
-                attempts.make_due(attempt)
+        if not attempt.outcome and any(seen.chore for seen in self.report.tasks.values()):
+            attempts.make_due(attempt)
         attempts.release(
             [task for task in self.tasks if task.written_off or (task.gone and not attempt.outcome)]
         )
@@ -104,6 +108,10 @@ class _Progress:
             attempts.mark_started(self.attempt, max(starts))
 
     def _delay(self) -> str:
+        if self.report.fault:
+            return f"The last call to its cluster failed: {self.report.fault.rstrip('.')}."
+        if self.attempt.outcome:
+            return ""
         waiting = (task for task in self.tasks if task.state == TaskState.STARTING)
         delays = ((task, seen.delay) for task in waiting if (seen := self._current_run(task)) and seen.delay)
         return next(
@@ -111,7 +119,8 @@ class _Progress:
         )
 
     def _note_delay(self) -> None:
-        words = f"{self.job.reason} {delay}" if (delay := self._delay()) else ""
+        known = self.attempt.private_reason
+        words = f"{known or self.job.reason} {delay}" if (delay := self._delay()) else known
         if words != self.job.private_reason:
             self.job.private_reason = words
             self.job.save(update_fields=["private_reason"])
@@ -165,12 +174,30 @@ class _Progress:
             task.run, task.state = task.run + 1, TaskState.STARTING
             opening = f"Restart {task.run} of {self.spec.roles[task.role].max_restarts}: "
             record(self.job, "task_restarted", _prefixed(opening, explain_exit(task.name, end)))
+            self._set_restart_deadline(timezone.now() + timedelta(seconds=self._start_timeout()))
             attempts.make_due(self.attempt)
+
+    def _watch_restarts(self) -> None:
+        if not (late := [task for task in self.tasks if task.run and task.state == TaskState.STARTING]):
+            self._set_restart_deadline(None)
+        elif self.attempt.restart_deadline == self.report.missed_restart_deadline:
+            self._take_back(late, "restarted")
+
+    def _set_restart_deadline(self, deadline: datetime | None) -> None:
+        self.attempt.restart_deadline = deadline
+        self.attempt.save(update_fields=["restart_deadline"])
+
+    def _start_timeout(self) -> float:
+        return common_settings(self.job.cluster.settings).start_timeout
 
     def _give_up(self, task: Task, end: Exit) -> None:
         reason = explain_exit(task.name, end)
         if end.cause == Cause.TURNED_AWAY:
             attempts.take_back(self.attempt, reason, [task])
+        elif end.cause == Cause.REFUSED and attempts.outlasts_a_refusal(self.job):
+            attempts.take_back(
+                self.attempt, _prefixed("It has run before, so it is tried again: ", reason), [task]
+            )
         elif end.cause in (Cause.LOST, Cause.STOPPED):
             attempts.decide(self.attempt, Outcome.NODE_LOST, Move.REQUEUE, reason)
         elif end.cause == Cause.EXITED and self.job.retries_used < self.spec.retries:
@@ -224,13 +251,12 @@ class _Progress:
             unstarted = [task for task in self.tasks if not task.started_at]
             # Those that only waited for the rest are not to blame.
             blamed = [t for t in unstarted if not ((seen := self._current_run(t)) and seen.admitted)]
-            late = count_tasks(len(blamed or unstarted))
-            timeout = format_duration(common_settings(self.job.cluster.settings).start_timeout)
-            words, delay = (
-                f"{late} had not started after {timeout}, so the gang was taken back.",
-                self._delay(),
-            )
-            attempts.take_back(self.attempt, Reason(words, delay and f"{words} {delay}"), blamed or unstarted)
+            self._take_back(blamed or unstarted, "started")
+
+    def _take_back(self, late: list[Task], verb: str) -> None:
+        timeout, delay = format_duration(self._start_timeout()), self._delay()
+        words = f"{count_tasks(len(late))} had not {verb} after {timeout}, so the gang was taken back."
+        attempts.take_back(self.attempt, Reason(words, delay and f"{words} {delay}"), late)
 
 
 def _fields_of(task: Task) -> list[Any]:

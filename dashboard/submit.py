@@ -2,6 +2,7 @@ import hashlib
 import json
 import secrets
 import shlex
+from contextlib import suppress
 from typing import Any
 
 from django.contrib import messages
@@ -12,6 +13,7 @@ from django.views.decorators.http import require_POST
 
 from accounts.models import User
 from clusters.models import Cluster
+from control.admission import open_submitter
 from control.previews import preview_jobs
 from control.submit import submit
 from dashboard.job_forms import JobForm, YamlForm, typed_document
@@ -29,7 +31,7 @@ MOST_VERDICTS = 20
 # It needs only a shell, and so little room that it starts beside anything.
 EXAMPLE = """\
 name: hello
-{queue}command: |
+{more}command: |
   echo "Hello from task $MUSTER_ROLE-$MUSTER_INDEX. The gang is $MUSTER_HOSTS"
   sleep 1; echo "step 1 of 3"
   sleep 1; echo "step 2 of 3"
@@ -70,8 +72,23 @@ def submit_page(request: HttpRequest, user: User) -> HttpResponse:
 @page
 def run_example(request: HttpRequest, user: User) -> HttpResponse:
     queue = _first_queue(user)
-    form = YamlForm({"yaml": EXAMPLE.format(queue=f"queue: {queue}\n" if queue else "")})
-    return _submit(request, user, form)
+    keys = {"queue": queue, "image": _shell_image(queue, user)}
+    more = "".join(f"{key}: {json.dumps(value)}\n" for key, value in keys.items() if value)
+    return _submit(request, user, YamlForm({"yaml": EXAMPLE.format(more=more)}))
+
+
+def _shell_image(queue: str, user: User) -> str | None:
+    tree = QueueTree.load()
+    # Submitting says what is wrong with the queue or its cluster.
+    with suppress(Refusal, Cluster.DoesNotExist):
+        name = _default_cluster(tree, tree.find(queue).path)
+        return open_submitter(Cluster.objects.get(name=name), user).shell_image()
+    return None
+
+
+def _default_cluster(tree: QueueTree, path: str) -> str:
+    of_queue = inherited(tree.settings, path, "cluster") if path in tree.queues else None
+    return of_queue or str(Cluster.objects.filter(active=True).first())
 
 
 def _first_queue(user: User) -> str:
@@ -85,8 +102,7 @@ def _first_form(request: HttpRequest, user: User) -> Form:
     job = Viewer(user).managed_job(job_id, to="clone")
     document, tree = typed_document(job.spec), QueueTree.load()
     # The stored document names its cluster even if nobody chose one, and the clone may go to another queue.
-    of_queue = inherited(tree.settings, job.queue.path, "cluster") if job.queue.path in tree.queues else None
-    if job.cluster.name == (of_queue or str(Cluster.objects.filter(active=True).first())):
+    if job.cluster.name == _default_cluster(tree, job.queue.path):
         del document["cluster"]
     typed = YamlForm({"yaml": as_yaml(document)})
     try:

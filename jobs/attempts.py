@@ -20,6 +20,8 @@ from muster.specs.wording import count_tasks
 
 SHORT_LIVED = timedelta(minutes=1)
 LONGEST_BACKOFF_SECONDS = 60
+# With the back-off between them, these last five minutes.
+MOST_REFUSALS = 10
 
 
 def lock_job(job_id: int) -> Job:
@@ -57,6 +59,11 @@ def take_back(attempt: Attempt, reason: Reason, blamed: Sequence[Task]) -> None:
     job, nodes = attempt.job, Node.objects.filter(pk__in={task.node_id for task in blamed})
     job.avoid_nodes = sorted({*job.avoid_nodes, *nodes.values_list("name", flat=True)})
     decide(attempt, Outcome.START_TIMEOUT, Move.REQUEUE, reason)
+
+
+def outlasts_a_refusal(job: Job) -> bool:
+    """A job that has run is sound, so what refuses it now, such as a registry's expired login, may pass."""
+    return job.started_at is not None and job.setbacks < MOST_REFUSALS
 
 
 def stop(attempt: Attempt, *, after: timedelta = timedelta(), actor: User | None = None) -> None:

@@ -4,10 +4,12 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from textwrap import dedent
 
 import pytest
 
 from control.configure import configure_clusters
+from jobs.models import Job
 from muster.specs.limits import Limits
 from muster.specs.parsing import parse_document
 from tests.documents import cluster, job
@@ -15,8 +17,12 @@ from tests.documents import cluster, job
 DOCS = Path(__file__).parents[1] / "docs"
 
 
+def examples(page, language):
+    return list(map(dedent, re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)))
+
+
 def example(page, language):
-    return re.search(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)[1]
+    return examples(page, language)[0]
 
 
 def test_the_documents_are_accepted(pool):
@@ -24,6 +30,30 @@ def test_the_documents_are_accepted(pool):
     assert pool.admin.cancel(pool.admin.submit(example("jobs.md", "yaml")))["resources"]["gpu"] == 4
     configure_clusters(parse_document(example("clusters.md", "yaml").encode(), Limits()))
     assert [cluster["name"] for cluster in pool.admin.get("clusters/")["results"]] == ["lab", "pretend"]
+
+
+def test_the_documents_for_kubernetes_are_accepted(pool):
+    _values, first_job, clusters = examples("kubernetes.md", "yaml")
+    queues, with_template = examples("pods.md", "yaml")
+    configure_clusters(parse_document(clusters.encode(), Limits()))
+    assert pool.admin.cancel(pool.admin.submit(first_job))["cluster"] == "kubernetes"
+    pool.admin.ok("PUT", "queue-tree/", queues)
+    [main] = Job.objects.get(pk=pool.admin.submit(with_template)).details["pods"]["worker"]["spec"][
+        "containers"
+    ]
+    assert [mount["mountPath"] for mount in main["volumeMounts"]] == ["/data", "/scratch"]
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    for page in [DOCS.parent / "README.md", *DOCS.glob("*.md")]:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), f"{page.name} links to {file}"
+            assert not anchor or anchor in anchors(target), f"{page.name} links to {file}#{anchor}"
 
 
 def test_the_worked_example_happens_as_told(clock, make_pool):

@@ -14,6 +14,18 @@ class Migration(migrations.Migration):
 
     operations = [
         migrations.AddField(
+            model_name="attempt",
+            name="restart_deadline",
+            field=models.DateTimeField(help_text="For its restarted tasks to start by.", null=True),
+        ),
+        migrations.AddField(
+            model_name="attempt",
+            name="fault",
+            field=models.TextField(
+                default="", help_text="Why the last call to its back end failed, if it did."
+            ),
+        ),
+        migrations.AddField(
             model_name="job",
             name="details",
             field=models.JSONField(

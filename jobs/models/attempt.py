@@ -20,6 +20,8 @@ class Attempt(models.Model):
     launched_at = models.DateTimeField(null=True)
     started_at = models.DateTimeField(null=True, help_text="When the last of its tasks started.")
     deadline = models.DateTimeField(null=True, help_text="To start by; once started, to end by.")
+    restart_deadline = models.DateTimeField(null=True, help_text="For its restarted tasks to start by.")
+    fault = models.TextField(default="", help_text="Why the last call to its back end failed, if it did.")
     outcome = models.CharField(max_length=16, choices=Outcome, default="")
     next_move = models.CharField(
         max_length=32, choices=Move, default="", help_text="Once its tasks are gone."

@@ -1,7 +1,7 @@
 """Pod templates as people write them, given the types that Kubernetes expects."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -14,6 +14,7 @@ from muster.specs.quantities import CPU, MEMORY, parse_amount
 MAIN = "main"
 OWN_PREFIX = "muster"
 """Of the labels, annotations, containers and volumes that Muster adds."""
+SIDES = ("requests", "limits")
 
 Template = dict[str, Any]
 
@@ -30,8 +31,8 @@ _TAKEN = {
 _SWITCH = TypeAdapter(bool)
 
 
-def typed_template(data: Mapping[str, Any]) -> Template:
-    """With the task's own container named `main`. Raises `Malformed`."""
+def typed_template(data: Mapping[str, Any], known: Collection[str] = ()) -> Template:
+    """With the task's own container named `main`. `known` names those below it. Raises `Malformed`."""
     problems: list[Problem] = []
     template = _typed(data, "V1PodTemplateSpec", "", problems)
     if problems := problems or list(_conflicts_with_muster(template)):
@@ -39,13 +40,13 @@ def typed_template(data: Mapping[str, Any]) -> Template:
     spec = template.setdefault("spec", {})
     containers: list[Template] = spec.get("containers", [])
     if not any(one.get("name") == MAIN for one in containers):
-        for first in [one for one in containers if "image" not in one][:1]:
+        for first in [one for one in containers if "image" not in one and one.get("name") not in known][:1]:
             first["name"] = MAIN
     for field, container in containers_of(template):
         if "name" not in container:
             advice = f"To set the task's own container, name it {MAIN} and give its image in the role."
             raise Malformed.at(f"{field}.name", f"This is required. {advice}")
-        for side in ("requests", "limits"):
+        for side in SIDES:
             _spell_amounts(container.get("resources", {}).get(side, {}), f"{field}.resources.{side}")
     return dict(template)
 
@@ -55,6 +56,10 @@ def containers_of(template: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, 
     for key in ("initContainers", "containers"):
         for position, container in enumerate(template.get("spec", {}).get(key, ())):
             yield join_field("spec", key, position), container
+
+
+def names_in(template: Mapping[str, Any]) -> set[str]:
+    return {container["name"] for _, container in containers_of(template)}
 
 
 def _typed(value: Any, kind: str, field: str, problems: list[Problem]) -> Any:

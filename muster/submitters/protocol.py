@@ -182,6 +182,10 @@ class Submitter(ABC):
         """Why only site admins may submit here, or None if anyone may."""
         return None
 
+    def shell_image(self) -> str | None:
+        """For the example job, where a task needs an image: one that has a POSIX shell."""
+        return None
+
     def machine(self) -> str | None:
         """The `machine_id` of the machine that runs every task, if jobs can run in place there."""
         return None

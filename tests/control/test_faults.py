@@ -14,7 +14,7 @@ from control.leases import Hold
 from control.models import Lease
 from jobs.models import Allocation, Attempt, Job, Task
 from muster.specs.errors import Conflict, Malformed
-from muster.submitters.protocol import Refused, Unreachable
+from muster.submitters.protocol import Refused, TurnedAway, Unreachable
 from tests.documents import cluster, job
 
 
@@ -87,6 +87,45 @@ def test_a_refusal_fails_the_job_in_the_back_ends_words(pool, monkeypatch):
     assert (len(failed["attempts"]), pool.used()) == (1, {})
 
 
+def test_a_job_that_has_run_outlasts_refusals_but_not_for_ever(pool, monkeypatch):
+    monkeypatch.setattr("jobs.attempts.MOST_REFUSALS", 2)
+    job_id = pool.run(job("sleep 0.5; exit 1", retries=1), "running")["id"]
+    monkeypatch.setattr(pool.submitter, "start", raising(Refused("the registry's login has expired")))
+    attempts = pool.reach(job_id, "failed")["attempts"]
+    assert [attempt["outcome"] for attempt in attempts] == ["failed", "start_timeout", "failed"]
+
+
+def test_a_failing_call_is_shown_on_the_job_until_it_works(pool, monkeypatch):
+    job_id = pool.run(job(), "running")["id"]
+    with monkeypatch.context() as fault:
+        fault.setattr(pool.submitter, "stop", raising(RuntimeError("It may not delete pods.")))
+        pool.admin.cancel(job_id)
+        pool.until(lambda: "may not" in pool.admin.job(job_id)["reason"])
+        assert pool.admin.job(job_id)["reason"] == (
+            "Cancelled by admin. The last call to its cluster failed: It may not delete pods."
+        )
+    assert pool.reach(job_id, "cancelled")["reason"] == "Cancelled by admin."
+
+
+@pytest.mark.parametrize("passes", [True, False])
+def test_a_restart_that_is_turned_away_is_tried_until_its_deadline(local_pool, monkeypatch, tmp_path, passes):
+    pool = local_pool
+    monkeypatch.setattr(pool.submitter, "restart", raising(TurnedAway("The quota is full.")))
+    command = f"[ $MUSTER_INDEX = 0 ] && mkdir {tmp_path}/once && exit 1; sleep 1000"
+    job_id = pool.admin.submit(job(command, replicas=2, role={"restart": "on_failure"}))
+    pool.until(lambda: pool.admin.job(job_id)["reason"].endswith("failed: The quota is full."))
+    assert [task["state"] for task in pool.admin.job(job_id)["tasks"]] == ["starting", "running"]
+    if passes:
+        monkeypatch.delattr(pool.submitter, "restart")
+        pool.until(lambda: pool.admin.job(job_id)["reason"] == "Running 2 tasks.")
+        pool.until(lambda: not Attempt.objects.get().restart_deadline)
+    else:
+        Attempt.objects.update(restart_deadline=timezone.now())
+        assert pool.reach(job_id, "queued")["attempts"][0]["reason"].startswith(
+            "1 task had not restarted after 10m, so the gang was taken back. The last call"
+        )
+
+
 def test_a_gang_that_does_not_start_in_time_is_taken_back_and_placed_elsewhere(pool, monkeypatch):
     with monkeypatch.context() as outage:
         outage.setattr(pool.submitter, "start", raising(Unreachable("stuck")))
@@ -94,7 +133,10 @@ def test_a_gang_that_does_not_start_in_time_is_taken_back_and_placed_elsewhere(p
         Attempt.objects.update(deadline=timezone.now())
         queued = pool.reach(starting["id"], "queued")
     assert queued["attempts"][0]["outcome"] == "start_timeout"
-    assert queued["attempts"][0]["reason"] == "1 task had not started after 10m, so the gang was taken back."
+    assert queued["attempts"][0]["reason"] == (
+        "1 task had not started after 10m, so the gang was taken back. "
+        "The last call to its cluster failed: It did not answer."
+    )
     assert pool.reach(starting["id"], "running")["tasks"][0]["node"] != starting["tasks"][0]["node"]
 
 

@@ -111,6 +111,13 @@ def test_it_refuses(helm, values, said):
     assert said in helm("template", values=values, status=1)
 
 
+def test_leases_are_allowed_in_the_clusters_own_namespace(helm):
+    values = {"jobNamespaces": ["a", "b"], "cluster": {"namespace": "b"}}
+    objects = yaml.safe_load_all(helm("template", values=values))
+    leases = [one["metadata"] for one in objects if one["metadata"]["name"].endswith(".leases")]
+    assert [one["namespace"] for one in leases] == ["b", "b"]
+
+
 def test_only_a_change_of_clusters_starts_new_pods(render):
     def pods(**values):
         return render({"queues": [{"name": "a"}]} | values)["Deployment", "muster-observe"]["spec"][

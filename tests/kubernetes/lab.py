@@ -50,6 +50,18 @@ class Lab:
             self.create(f"{group}{where}/{one['kind'].lower()}s", one)
         return self.namespace
 
+    def withdraw(self, resource):
+        """Take the account's rights to it in the test's namespace. Returns what gives them back."""
+        roles = f"{RBAC}/namespaces/{self.namespace}/roles"
+        listed = self.api.call("GET", roles)["items"]
+        [role] = [one for one in listed if any(resource in rule["resources"] for rule in one["rules"])]
+        path, others = (
+            f"{roles}/{role['metadata']['name']}",
+            [r for r in role["rules"] if resource not in r["resources"]],
+        )
+        self.api.call("PATCH", path, {"rules": others})
+        return lambda: self.api.call("PATCH", path, {"rules": role["rules"]})
+
     def kubeconfig_for(self, account, server=None):
         path = path_of("serviceaccounts", self.namespace, f"{account}/token")
         token = self.api.call("POST", path, {"spec": {}})["status"]["token"]

@@ -53,14 +53,11 @@ class PretendNodes:
         self.change(name, {"status": {"conditions": [_ready("True")]}}, "status")
         self.alive.add(name)
 
-    def end(self, pod, code=0, **status):
-        with self._lock:
-            self._end(pod, code, **status)
-
-    def _end(self, pod, code, **status):
-        state = {"terminated": {"exitCode": code, "startedAt": stamp(), "finishedAt": stamp()}}
+    def end(self, pod, code=0, how=None, **status):
+        state = {"terminated": {"exitCode": code, "startedAt": stamp(), "finishedAt": stamp()} | (how or {})}
         phase = "Failed" if code else "Succeeded"
-        self._set(pod, phase=phase, containerStatuses=[_status("main", state)], **status)
+        with self._lock:
+            self._set(pod, phase=phase, containerStatuses=[_status("main", state)], **status)
 
     def _set(self, pod, **status):
         self._api.call("PATCH", f"{path_to(pod)}/status", {"status": status})

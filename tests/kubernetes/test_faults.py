@@ -5,19 +5,25 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from clusters.models import Node
 from control import driver, health
 from control.invariants import violations
 from jobs.models import Attempt
 from muster.submitters.contract import Harness
 from muster.submitters.kubernetes import names
-from muster.submitters.kubernetes.api import Api, path_of
+from muster.submitters.kubernetes.api import Api, Rejected, path_of
 from muster.submitters.protocol import Unreachable
 from tests.documents import job
-from tests.kubernetes.lab import GPU, RBAC, path_to
+from tests.kubernetes.lab import GPU, path_to
 from tests.submitters.support import connector
 from tests.waiting import PATIENCE, eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.kubernetes]
+
+SHORT_OF = (
+    "The node was low on resource: {0}. Threshold quantity: 100Mi, available: 5Mi. "
+    "Container main was using 12Gi, request is {1}, has larger consumption of {0}. "
+)
 
 
 @pytest.fixture
@@ -290,23 +296,64 @@ def test_an_admission_refusal_is_given_in_its_own_words(kube, lab):
     assert "maximum cpu usage per Container is 2" in kube.reach(late, "failed")["reason"]
 
 
-def test_missing_permissions_are_named_and_lose_no_job(kube, lab, make_pool):
+def test_many_launches_at_once_under_a_resource_quota_all_start(kube, lab):
+    lab.create(lab.path("resourcequotas"), {"metadata": {"name": "pods"}, "spec": {"hard": {"pods": "100"}}})
+    eventually(lambda: lab.find(lab.path("resourcequotas", "pods"))["status"].get("used"))
+    assert len(kube.run(job(replicas=40, cpu="10m", memory="16Mi"), "running")["attempts"]) == 1
+
+
+def test_a_conflict_is_worth_another_try_and_a_taken_name_is_not(lab):
+    stale = lab.create(lab.path("configmaps"), {"metadata": {"name": "c"}})
+    lab.api.call("PATCH", lab.path("configmaps", "c"), {"data": {"a": "b"}})
+    assert lab.api.call_unless(409, "POST", lab.path("configmaps"), {"metadata": {"name": "c"}}) is None
+    with pytest.raises(Unreachable, match="has been modified"):
+        lab.api.call_unless(409, "PUT", lab.path("configmaps", "c"), stale)
+
+
+def test_a_node_that_leaves_the_selector_keeps_its_tasks_and_takes_no_more(nodes, on_nodes):
+    name = nodes.add("a")
+    pool = on_nodes(node_timeout=1)
+    job_id = pool.run(job(gpu=1), "running")["id"]
+    nodes.change(name, {"metadata": {"labels": dict.fromkeys(nodes.selector)}})
+    pool.until(lambda: [node["state"] for node in pool.admin.get("nodes/")["results"]] == ["draining"])
+    assert (Node.objects.get().silent_since, outcomes(pool, job_id)) == (None, [None])
+    pool.admin.cancel(job_id)
+    pool.until(lambda: not pool.admin.get("nodes/")["results"])
+
+
+def test_a_process_that_looked_once_stops_following_and_can_look_again(kube, monkeypatch):
+    key = Attempt.objects.get(job=kube.run(job(), "running")["id"]).key
+    with monkeypatch.context() as later:
+        later.setattr("muster.submitters.kubernetes.mirror.IDLE_SECONDS", 0)
+        kube.submitter._own._interrupt()
+        eventually(lambda: not kube.submitter._own.is_running)
+    assert list(kube.submitter.observe()) == [key]
+
+
+def test_a_job_can_be_cancelled_without_the_right_to_leases(kube, lab):
+    job_id = kube.run(job(), "running")["id"]
+    lab.withdraw("leases")
+    eventually(lambda: lacks_leases(kube.submitter))
+    kube.admin.cancel(job_id)
+    kube.reach(job_id, "cancelled")
+
+
+def lacks_leases(submitter):
+    try:
+        submitter._tombstones.has("any")
+    except Rejected:
+        return True
+    return False
+
+
+def test_missing_permissions_are_named_and_lose_no_job(kube, lab):
     job_id = kube.admin.submit(job())
-    bindings = f"{RBAC}/namespaces/{lab.namespace}/rolebindings"
-    roles = {
-        one["metadata"]["name"]: one
-        for one in lab.api.call("GET", bindings.replace("rolebindings", "roles"))["items"]
-    }
-    [role] = [one for one in roles.values() if any("pods" in rule["resources"] for rule in one["rules"])]
-    path = f"{bindings.replace('rolebindings', 'roles')}/{role['metadata']['name']}"
-    lab.api.call(
-        "PATCH", path, {"rules": [rule for rule in role["rules"] if "pods" not in rule["resources"]]}
-    )
+    restore = lab.withdraw("pods")
     kube.until(lambda: "start_timeout" in outcomes(kube, job_id))
     assert kube.admin.job(job_id)["attempts"][0]["reason"].endswith(
         f"has no permission to create pods in the namespace {lab.namespace}."
     )
-    lab.api.call("PATCH", path, {"rules": role["rules"]})
+    restore()
     kube.reach(job_id, "running")
 
 
@@ -359,6 +406,18 @@ def test_in_a_pod_muster_uses_its_service_account(make_pool, nodes, lab, monkeyp
             "using more disk than its pod allows",
         ),
         (
+            {"reason": "Evicted", "message": SHORT_OF.format("memory", "1Gi")},
+            137,
+            "failed",
+            "using more memory than it asked for, on a node that ran short",
+        ),
+        (
+            {"reason": "Evicted", "message": SHORT_OF.format("ephemeral-storage", "0")},
+            137,
+            "node_lost",
+            "its node evicted it",
+        ),
+        (
             {
                 "conditions": [
                     {
@@ -374,7 +433,7 @@ def test_in_a_pod_muster_uses_its_service_account(make_pool, nodes, lab, monkeyp
             "its node ended it: Imminent node shutdown",
         ),
     ],
-    ids=["node pressure", "own disk", "shutdown"],
+    ids=["node pressure", "own disk", "own memory", "a full disk", "shutdown"],
 )
 def test_what_a_kubelet_ends_is_told_from_the_tasks_own_exit(kube, nodes, lab, status, code, outcome, words):
     job_id = kube.run(job(), "running")["id"]
@@ -382,3 +441,15 @@ def test_what_a_kubelet_ends_is_told_from_the_tasks_own_exit(kube, nodes, lab, s
     kube.until(lambda: outcomes(kube, job_id)[0])
     assert outcomes(kube, job_id)[0] == outcome
     assert words in kube.admin.job(job_id)["attempts"][0]["reason"]
+
+
+def test_a_node_that_cannot_start_containers_fails_no_job(kube, nodes, lab):
+    job_id = kube.run(job(), "running")["id"]
+    hook = (
+        "error running prestart hook #0: nvidia-container-cli: libnvidia-ml.so.1: no such file or directory"
+    )
+    nodes.end(lab.pod_of(job_id), 128, {"reason": "StartError", "message": hook})
+    kube.until(lambda: outcomes(kube, job_id)[0])
+    first = kube.admin.job(job_id)["attempts"][0]
+    assert first["outcome"] == "start_timeout"
+    assert first["reason"].endswith(f"its node could not start it: {hook}.")

@@ -285,3 +285,26 @@ def test_muster_runs_where_only_restricted_pods_may(make_pool, real_cluster, lab
     defaults = {"spec": {"securityContext": identity, "containers": [{"securityContext": context}]}}
     pool.queues({"name": "default", "pod_defaults": defaults})
     assert pool.admin.log(pool.run(small("id -u", replicas=2))["id"]) == "1234\n"
+
+
+def test_a_shell_command_can_be_interrupted(real):
+    command = "sh -c 'trap \"echo interrupted\" INT; kill -INT $$'"
+    assert real.admin.log(real.run(small(command))["id"]) == "interrupted\n"
+
+
+def test_a_log_that_muster_may_not_read_says_so_and_follows_once_it_may(real, lab):
+    restore = lab.withdraw("pods/log")
+    job_id = real.admin.submit(small("echo up; sleep 1000"))
+    real.until(lambda: real.admin.log(job_id))
+    assert f"has no permission to get pods/log in the namespace {lab.namespace}." in real.admin.log(job_id)
+    restore()
+    real.until(lambda: real.admin.log(job_id).endswith(".]\nup\n"))
+
+
+def test_a_helper_image_that_is_missing_fails_no_job(make_pool, real_cluster):
+    pool = make_pool(real_cluster(helper_image="localhost/Upper:1"))
+    job_id = pool.admin.submit(small())
+    pool.until(
+        lambda: "the helper_image localhost/Upper:1 cannot be pulled" in pool.admin.job(job_id)["reason"]
+    )
+    assert pool.admin.state(job_id) == "starting"

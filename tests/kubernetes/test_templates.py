@@ -3,7 +3,9 @@
 from textwrap import indent
 
 import pytest
+from django.urls import reverse
 
+from accounts.models import User
 from jobs.models import Job
 from tests.documents import cluster, job
 
@@ -97,6 +99,11 @@ def test_what_reaches_beyond_the_pod_needs_its_own_permit(kube, permit, field, s
         (403, "priorityClassName: system-node-critical", "spec.priorityClassName: A job may not set this."),
         (403, "volumes: [{name: v, nfs: {server: s, path: /}}]", "spec.volumes[0].nfs: A job may not set"),
         (403, "containers: [{resources: {limits: {nvidia.com/gpu: 8}}}]", "Devices go under the role's"),
+        (
+            403,
+            "volumes: [{name: v, ephemeral: {volumeClaimTemplate: {spec: {volumeName: theirs}}}}]",
+            "volumeClaimTemplate.spec.volumeName: A job may not set",
+        ),
         (400, "nodeselector: {a: b}", "spec.nodeselector: Unknown key. Did you mean 'nodeSelector'?"),
         (400, "volumes: {name: v}", "spec.volumes: Write this as a list"),
         (400, "hostIPC: perhaps", "spec.hostIPC: Write this as true or false."),
@@ -111,6 +118,27 @@ def test_what_reaches_beyond_the_pod_needs_its_own_permit(kube, permit, field, s
 )
 def test_a_bad_template_is_refused_at_its_field(kube, status, spec, words):
     assert words in refusal(kube, status, f"spec: {{{spec}}}")
+
+
+@pytest.mark.parametrize(
+    ("annotation", "permit"),
+    [
+        ("cdi.k8s.io/gpus", "privilege"),
+        ("container.apparmor.security.beta.kubernetes.io/main", "privilege"),
+        ("k8s.v1.cni.cncf.io/networks", "host_namespaces"),
+        ("iam.amazonaws.com/role", "service_accounts"),
+        ("vault.hashicorp.com/role", "secrets"),
+    ],
+)
+def test_an_annotation_that_grants_something_needs_a_permit(kube, annotation, permit):
+    assert f"can add {permit} to" in refusal(kube, 403, f"metadata: {{annotations: {{{annotation}: x}}}}")
+    assert accepted(kube, "metadata: {annotations: {prometheus.io/scrape: true}}")
+
+
+def test_a_scratch_claim_and_an_empty_list_are_accepted(kube):
+    claim = "{spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 1Gi}}}}"
+    volumes = f"volumes: [{{name: v, ephemeral: {{volumeClaimTemplate: {claim}}}}}]"
+    assert accepted(kube, f"spec: {{{volumes}, containers: [{{resources: {{claims: []}}}}]}}")["volumes"]
 
 
 def test_typed_text_gets_the_types_that_kubernetes_expects(kube):
@@ -137,14 +165,16 @@ spec:
 
 DEFAULTS = {
     "spec": {
-        "nodeSelector": {"team": "vision"},
+        "nodeSelector": {"team": "vision", "env": "research"},
         "securityContext": {"runAsUser": 1000},
-        "volumes": [{"name": "data", "hostPath": {"path": "/data"}}],
+        "volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "datasets"}}],
         "containers": [
             {
                 "env": [{"name": "HOME", "value": "/data"}],
                 "volumeMounts": [{"name": "data", "mountPath": "/data", "readOnly": True}],
-            }
+                "securityContext": {"runAsUser": 1001},
+            },
+            {"name": "proxy", "image": "proxy"},
         ],
     }
 }
@@ -156,7 +186,7 @@ def test_defaults_merge_down_the_tree_and_a_template_adds_to_them(kube):
     spec = accepted(
         kube, "spec: {nodeSelector: {disk: ssd}, containers: [{env: [{name: HOME, value: /tmp}]}]}"
     )
-    assert spec["nodeSelector"] == {"team": "a", "zone": "z", "disk": "ssd"}
+    assert spec["nodeSelector"] == {"team": "a", "env": "research", "zone": "z", "disk": "ssd"}
     assert spec["volumes"] == DEFAULTS["spec"]["volumes"]
     assert spec["containers"][0]["env"] == [{"name": "HOME", "value": "/tmp"}]
 
@@ -165,7 +195,11 @@ def test_defaults_merge_down_the_tree_and_a_template_adds_to_them(kube):
     ("spec", "field"),
     [
         ("nodeSelector: {team: language}", "nodeSelector.team"),
+        ("nodeSelector: {env: production}", "nodeSelector.env"),
         ("volumes: [{name: data, emptyDir: {}}]", "volumes[0]"),
+        ("volumes: [{name: again, persistentVolumeClaim: {claimName: datasets}}]", "volumes[0]"),
+        ("shareProcessNamespace: true", "shareProcessNamespace"),
+        ("containers: [{name: proxy, args: [--open]}]", "containers[0]"),
         ("containers: [{volumeMounts: [{name: data, mountPath: /rw}]}]", "containers[0].volumeMounts[0]"),
         ("containers: [{securityContext: {runAsUser: 0}}]", "containers[0].securityContext"),
     ],
@@ -174,6 +208,29 @@ def test_a_template_cannot_undo_an_admins_defaults(kube, spec, field):
     kube.queues({"name": "default", "pod_defaults": DEFAULTS})
     said = refusal(kube, 400, f"spec: {{{spec}}}")
     assert (said.partition(":")[0], "pod_defaults" in said) == (f"spec.{field}", True)
+
+
+def test_a_jobs_own_containers_run_as_its_task_must(kube):
+    kube.queues({"name": "default", "pod_defaults": DEFAULTS})
+    spec = accepted(kube, "spec: {initContainers: [{name: a, image: i}], containers: [{name: b, image: i}]}")
+    containers = [*spec["initContainers"], *spec["containers"]]
+    users = {one["name"]: one.get("securityContext", {}).get("runAsUser") for one in containers}
+    assert users == {"a": 1001, "b": 1001, "main": 1001, "proxy": None}
+
+
+def test_a_queue_can_adjust_a_sidecar_from_above(kube):
+    adjusted = {"spec": {"containers": [{"name": "proxy", "args": ["--team", "a"]}]}}
+    kube.queues(
+        {"name": "top", "pod_defaults": DEFAULTS, "queues": [{"name": "a", "pod_defaults": adjusted}]}
+    )
+    main, proxy = accepted(kube, "spec: {}")["containers"]
+    assert ("args" in main, proxy) == (False, {"name": "proxy", "image": "proxy", "args": ["--team", "a"]})
+
+
+def test_the_example_job_brings_an_image(kube, client):
+    client.force_login(User.objects.get(username="admin"))
+    client.post(reverse("example"), {"nonce": "n"})
+    assert Job.objects.get().spec.image == "busybox:1.37"
 
 
 @pytest.mark.parametrize(

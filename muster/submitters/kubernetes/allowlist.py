@@ -31,8 +31,12 @@ _PERMITS = {
     **_under(
         "spec.securityContext", f"{_SAFE_IDENTITY} fsGroup fsGroupChangePolicy supplementalGroups", _ANYONE
     ),
+    **_under("spec.volumes", "name emptyDir configMap downwardAPI persistentVolumeClaim image", _ANYONE),
+    # Its other keys would copy a claim, or take a volume that was set aside for someone else.
     **_under(
-        "spec.volumes", "name emptyDir configMap downwardAPI persistentVolumeClaim ephemeral image", _ANYONE
+        "spec.volumes.ephemeral.volumeClaimTemplate",
+        "metadata.labels spec.accessModes spec.resources spec.storageClassName spec.volumeMode",
+        _ANYONE,
     ),
     "spec.volumes.hostPath": "host_paths",
     "spec.volumes.secret": "secrets",
@@ -58,6 +62,13 @@ _PERMITS = {
     **_under(
         f"{_CONTAINER}.securityContext", f"{_SAFE_IDENTITY} readOnlyRootFilesystem capabilities.drop", _ANYONE
     ),
+}
+# Parts of the annotations that runtimes, network plugins and common webhooks obey.
+_ANNOTATIONS = {
+    **dict.fromkeys((".security.", "cdi.k8s.io/", "io.kubernetes.cri", "io.katacontainers."), "privilege"),
+    **dict.fromkeys(("cni.cncf.io/", "multus-cni.io/", "cni.projectcalico.org/"), "host_namespaces"),
+    "iam.amazonaws.com/": "service_accounts",
+    "vault.hashicorp.com/": "secrets",
 }
 _ADVICE = {
     "spec.volumes": "Use a persistentVolumeClaim, or ask an admin to add it to the queue's pod_defaults.",
@@ -85,8 +96,8 @@ def _permit_for(path: tuple[str, ...], value: Any) -> tuple[str | None, int]:
     """And how many keys of the path decide it."""
     if path[-2:] == ("seccompProfile", "type") and value != "RuntimeDefault":
         return "privilege", len(path)
-    if path[:2] == ("metadata", "annotations") and ".security." in path[-1]:
-        return "privilege", len(path)
+    if path[:2] == ("metadata", "annotations"):
+        return next((permit for part, permit in _ANNOTATIONS.items() if part in path[-1]), _ANYONE), len(path)
     if path[-2:] == ("env", "name") and value == GPU_VISIBILITY:
         return "privilege", len(path)
     for depth in range(len(path), 0, -1):

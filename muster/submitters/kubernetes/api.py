@@ -127,14 +127,17 @@ class Api:
             ) from error
 
     def _failure(self, response: BaseHTTPResponse) -> Exception:
-        words = response.data.decode(errors="replace")[:2000]
+        words, reason = response.data.decode(errors="replace")[:2000], None
         with suppress(ValueError, KeyError, TypeError):
-            words = json.loads(response.data)["message"]
+            status = json.loads(response.data)
+            words, reason = status["message"], status.get("reason")
         if response.status == 401:
             # They may have been renewed in the file.
             self._forget_credentials()
             return Unreachable("The API server does not accept Muster's credentials.")
-        if response.status in (408, 429) or (response.status >= 500 and "webhook" not in words):
+        # A conflict, as over a ResourceQuota's count, is a 409 too, but the object was not made.
+        is_busy = response.status in (408, 429) or reason == "Conflict"
+        if is_busy or (response.status >= 500 and "webhook" not in words):
             return Unreachable(f"The API server answered {response.status}: {words}")
         return Rejected(response.status, words)
 

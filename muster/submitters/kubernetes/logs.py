@@ -24,6 +24,8 @@ SILENCE_SECONDS = 300
 RETRY_SECONDS = 2
 # For the rest of an ended task's log: how long to hold up the caller, and how long to keep trying.
 WAIT_SECONDS, GIVE_UP_SECONDS = 2, 60
+# Many tasks may end behind one silent kubelet, and the observer cannot wait for each.
+IMPATIENT_SECONDS = 10
 # Standard output and error are stamped apart, so stamps can be slightly out of order.
 OVERLAP_SECONDS = 5
 NANO = 10**9
@@ -77,12 +79,12 @@ class _Tail:
         self._response: Callable[[], None] = lambda: None
         threading.Thread(target=self._follow, name="log", daemon=True).start()
 
-    def take(self, start: Position, size: int, *, is_over: bool) -> tuple[bytes, Position]:
+    def take(self, start: Position, size: int, *, is_over: bool, patience: float) -> tuple[bytes, Position]:
         """What lies before `start` is dropped. Of a log that is over, no data means that there is no more."""
         with self._state:
             self._drop_before(start)
             if is_over and not self._pieces:
-                self._await_more()
+                self._await_more(patience)
             data, end = bytearray(), start
             for at, piece in self._pieces:
                 if len(data) == size:
@@ -101,12 +103,12 @@ class _Tail:
         if was_full:
             self._state.notify_all()
 
-    def _await_more(self) -> None:
+    def _await_more(self, patience: float) -> None:
         if not self._awaited_since:
             self._awaited_since = time.monotonic()
             self._state.notify_all()
         waited = time.monotonic() - self._awaited_since
-        if self._state.wait_for(lambda: self._pieces or self.finished, max(WAIT_SECONDS - waited, 0)):
+        if self._state.wait_for(lambda: self._pieces or self.finished, max(patience - waited, 0)):
             self._awaited_since = 0
         elif waited < GIVE_UP_SECONDS:
             raise Unreachable("Its node has not given the end of the log yet.")
@@ -121,7 +123,7 @@ class _Tail:
             self._response()
 
     def _follow(self) -> None:
-        followed_to_its_end = False
+        followed_to_its_end = told = False
         while not self.finished and (pod := self._find()):
             try:
                 read = self._read(pod)
@@ -129,6 +131,9 @@ class _Tail:
                 read = None
             except Rejected as rejection:
                 read = False if rejection.status in (400, 404) else None
+                if rejection.lacks_permission and not told:
+                    self._add(self.end, f"[Muster: the log cannot be read for now. {rejection}]\n".encode())
+                    told = True
             if pod.log_is_over and read is not None:
                 if not read and not followed_to_its_end:
                     self._add(self.end, GAP)
@@ -186,7 +191,7 @@ class Logs:
     def __init__(self, api: Api, find: Callable[[str], Pod | None]) -> None:
         self._api, self._find = api, find
         self._tails: dict[str, _Tail] = {}
-        self._lock = threading.Lock()
+        self._lock, self._impatient_until = threading.Lock(), 0.0
         # Each running task takes a socket, and the usual soft limit is 1,024.
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -203,10 +208,19 @@ class Logs:
         for pod in runs:
             if pod.report.run >= start.run and pod.has_log:
                 begin = max(start, Position(pod.report.run))
-                data, end = self._tail(pod, begin).take(begin, size, is_over=pod.log_is_over)
+                data, end = self._take(pod, begin, size)
                 if data:
                     return LogPage(data=data, cursor=str(end))
         return LogPage(data=b"", cursor=str(start))
+
+    def _take(self, pod: Pod, start: Position, size: int) -> tuple[bytes, Position]:
+        patience = WAIT_SECONDS if time.monotonic() >= self._impatient_until else 0
+        try:
+            return self._tail(pod, start).take(start, size, is_over=pod.log_is_over, patience=patience)
+        except Unreachable:
+            if patience:
+                self._impatient_until = time.monotonic() + IMPATIENT_SECONDS
+            raise
 
     def _tail(self, pod: Pod, start: Position) -> _Tail:
         with self._lock:

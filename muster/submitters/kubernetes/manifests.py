@@ -8,7 +8,7 @@ from math import ceil
 
 from muster.specs.launch import Address, Gang, Launch, TaskLaunch
 from muster.specs.node_rules import NODE_NAME, Requirement
-from muster.specs.pod_templates import MAIN, Template, containers_of
+from muster.specs.pod_templates import MAIN, SIDES, Template, containers_of
 from muster.specs.quantities import CPU, GPU, MEMORY
 from muster.submitters.kubernetes import gate, names
 from muster.submitters.kubernetes.allowlist import GPU_VISIBILITY
@@ -21,10 +21,12 @@ MOST_PEERS_AWAITED = 32
 SHELL = "/bin/sh"
 
 # Only a container's first process gets SIGTERM, which it ignores by default, and a shell does not pass on.
+# A command in the background would ignore SIGINT and SIGQUIT. In dash only `env` can undo that.
 _AS_INIT = """\
 [ $$ = 1 ] || exec "$@"
 trap 'stopping=1; kill -TERM -1' TERM
-"$@" & wait $!
+env --default-signal true 2>/dev/null && set -- env --default-signal "$@"
+(trap - INT QUIT; exec "$@") & wait $!
 code=$?
 while [ "$stopping" ] && kill -0 -1 2>/dev/null; do sleep 0.2 2>/dev/null || sleep 1; done
 exit $code
@@ -99,9 +101,7 @@ def unpinned_pod(
         spec.setdefault("dnsPolicy", "ClusterFirstWithHostNet")
     main = main_of(spec)
     # They run before any sidecar, so asking for no more than the task does adds nothing to the pod.
-    plain = {
-        side: {k: v for k, v in of.items() if k in (CPU, MEMORY)} for side, of in main["resources"].items()
-    }
+    plain = {side: {k: v for k, v in main["resources"][side].items() if k in (CPU, MEMORY)} for side in SIDES}
     steps = [*([_pull_step(main)] if pull else []), gate.waiting_step(settings.helper_image, peers, spec)]
     spec["initContainers"] = [
         *(step | {"resources": plain} for step in steps),

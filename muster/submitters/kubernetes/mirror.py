@@ -3,6 +3,7 @@
 import json
 import logging
 import threading
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Generic, TypeVar
@@ -20,6 +21,8 @@ SILENCE_MARGIN_SECONDS = 5
 RETRY_SECONDS = 1
 LISTING_SECONDS = 20
 CATCH_UP_SECONDS = 3
+# A worker looks only when there is an orphan, and must not follow the cluster ever after.
+IDLE_SECONDS = 300
 
 logger = logging.getLogger(__name__)
 
@@ -29,12 +32,12 @@ def _version(raw: Object) -> int:
 
 
 class Mirror(Generic[T]):
-    """`digest` reduces an object to what is kept of it, given what was before. It starts on first use."""
+    """`digest` reduces an object to what is kept of it, given what was before. It runs while in use."""
 
     def __init__(self, api: Api, path: str, query: Query, digest: Callable[[Object, T | None], T]) -> None:
         self._api, self._path, self._query, self._digest = api, path, query, digest
         self._items: dict[str, T] = {}
-        self._version = 0
+        self._version, self._read_at = 0, 0.0
         self._listed = self._closed = False
         self._fault = ""
         self._watch: BaseHTTPResponse | None = None
@@ -49,6 +52,7 @@ class Mirror(Generic[T]):
     def current(self) -> Mapping[str, T]:
         """By uid. Raises `Unreachable`."""
         with self._state:
+            self._read_at = time.monotonic()
             if not self._thread:
                 self._thread = threading.Thread(target=self._follow, name=self._path, daemon=True)
                 self._thread.start()
@@ -88,12 +92,19 @@ class Mirror(Generic[T]):
             self._interrupt()
             self._state.notify_all()
 
+    def _is_wanted(self) -> bool:
+        return not self._closed and time.monotonic() < self._read_at + IDLE_SECONDS
+
     def _follow(self) -> None:
-        while not self._closed:
+        while True:
+            with self._state:
+                if not self._is_wanted():
+                    self._thread, self._listed, self._fault, self._items = None, False, "", {}
+                    return
             try:
                 self._list()
                 with suppress(Unreachable):
-                    while self._listed and not self._closed and self._watch_once():
+                    while self._listed and self._is_wanted() and self._watch_once():
                         pass
             except Exception as error:
                 if not isinstance(error, Unreachable | Rejected):

@@ -35,6 +35,7 @@ class Node:
     allocatable: Counter[str]
     capacity: Counter[str]
     gpu_model: str
+    selected: bool
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,11 @@ def digest_node(raw: Object, settings: KubernetesSettings) -> Node:
     taints = [taint for taint in listed if taint.effect != "PreferNoSchedule"]
     closing = [taint for taint in taints if taint.key.startswith(_CLOSING_TAINTS)]
     up, labels = ready.get("status") == "True", meta.get("labels", {})
+    selected = settings.node_selector.items() <= labels.items()
     if not up:
         note = f"It is not ready. {ready.get('message', '')}".strip()
+    elif not selected:
+        note = "It no longer has the labels of node_selector, and is shown until its tasks end."
     elif spec.get("unschedulable"):
         note = "It is cordoned in Kubernetes."
     else:
@@ -72,7 +76,9 @@ def digest_node(raw: Object, settings: KubernetesSettings) -> Node:
     allocatable, capacity = (
         amounts(status.get(key, {}), settings.resources) for key in ("allocatable", "capacity")
     )
-    return Node(report, allocatable, capacity | allocatable, labels.get(settings.gpu_model_label, ""))
+    return Node(
+        report, allocatable, capacity | allocatable, labels.get(settings.gpu_model_label, ""), selected
+    )
 
 
 def digest_foreign(raw: Object, settings: KubernetesSettings) -> ForeignPod:
@@ -97,7 +103,7 @@ def node_reports(
     for ours in own:
         if not ours.report.gone:
             held[ours.planned_node].update((kind, one) for kind, some in ours.devices.items() for one in some)
-    by_name = {node.report.name: node for node in nodes}
+    by_name = {node.report.name: node for node in nodes if node.selected or node.report.name in held}
     return [_report(by_name[name], others[name], held[name]) for name in sorted(by_name)]
 
 

@@ -19,6 +19,10 @@ _HOPELESS_PULL = re.compile(
     r"(?i)not found|manifest unknown|denied|unauthorized|forbidden|no such host|no match for platform"
 )
 _HOPELESS_CONFIG = re.compile(r"not found|couldn't find key|runAsNonRoot")
+# Any other failure to start, such as that of the GPU driver's hook, is the node's.
+_HOPELESS_START = re.compile(r'exec(?:: "| /)|chdir to cwd|unable to find (?:user|group)')
+_OVER_ITS_MEMORY = re.compile(r"on resource: memory.* was using \S+, (?:request is|which exceeds)")
+_OVER_ITS_DISK = re.compile(r"exceed.* limit")
 _DISRUPTIONS = {
     "EvictionByEvictionAPI": "its pod was evicted, as when a node is drained",
     "PreemptionByScheduler": "Kubernetes preempted its pod for one of a higher priority",
@@ -92,7 +96,7 @@ class Status:
                 which = "the helper_image" if name == names.GATE else "the image"
                 image = f"{which} {self._spec_of(name).get('image')}"
                 hopeless = reason in _PULL_FAILURES[2:] or bool(_HOPELESS_PULL.search(words))
-                yield f"{image} cannot be pulled: {_root_cause(words)}", hopeless
+                yield f"{image} cannot be pulled: {_root_cause(words)}", hopeless and name != names.GATE
             elif reason in ("CreateContainerConfigError", "CreateContainerError"):
                 yield f"its container cannot be made: {words}", bool(_HOPELESS_CONFIG.search(words))
 
@@ -127,8 +131,8 @@ class Status:
     def _interruption(self, at: float, code: int | None) -> Exit | None:
         reason, words = self._status.get("reason", ""), self._status.get("message", "").strip().rstrip(".")
         disruption = self._conditions.get("DisruptionTarget", {})
-        if reason == "Evicted" and "exceed" in words:
-            message = "was evicted for using more disk than its pod allows"
+        if reason == "Evicted" and (excess := _excess(words)):
+            message = f"was evicted for using more {excess}"
             return Exit(cause=Cause.EXITED, at=at, code=code or 137, message=message, last_output=words)
         if reason == "Evicted":
             return Exit(cause=Cause.LOST, at=at, message=f"its node evicted it: {words}")
@@ -156,12 +160,12 @@ class Status:
             return Exit(cause=Cause.EXITED, at=at, code=1, message="failed, and its pod does not say how")
         code, reason, words = ending["exitCode"], ending.get("reason"), ending.get("message", "")
         if reason in ("StartError", "ContainerCannotRun"):
-            whose = "the helper_image needs a shell: " if name == names.GATE else ""
-            return Exit(
-                cause=Cause.REFUSED,
-                at=at,
-                message=whose + re.sub(r"^.*container (?:process|init): |: unknown$", "", words),
-            )
+            why = re.sub(r"^.*container (?:process|init): |: unknown$", "", words)
+            if not _HOPELESS_START.search(words):
+                return Exit(cause=Cause.TURNED_AWAY, at=at, message=f"its node could not start it: {why}")
+            if name == names.GATE:
+                return Exit(cause=Cause.TURNED_AWAY, at=at, message=f"the helper_image needs a shell: {why}")
+            return Exit(cause=Cause.REFUSED, at=at, message=why)
         if reason in ("Unknown", "ContainerStatusUnknown"):
             return Exit(cause=Cause.LOST, at=at, message="its node lost track of it, as after a restart")
         how = "" if name == MAIN else f"failed in the init step {name}"
@@ -174,6 +178,13 @@ class Status:
                 else "ran out of memory"
             )
         return Exit(cause=Cause.EXITED, at=at, code=code, message=how, last_output=words)
+
+
+def _excess(eviction: str) -> str:
+    """What the pod used too much of, if another try would only be evicted again."""
+    if _OVER_ITS_MEMORY.search(eviction):
+        return "memory than it asked for, on a node that ran short"
+    return "disk than its pod allows" if _OVER_ITS_DISK.search(eviction) else ""
 
 
 def _root_cause(words: str) -> str:

@@ -65,11 +65,9 @@ class KubernetesSubmitter(Submitter):
             {"labelSelector": f"{names.OWNER}!={self.owner}", "fieldSelector": _LIVE_ON_A_NODE},
             lambda raw, _: nodes.digest_foreign(raw, settings),
         )
+        # All of them, since a node that loses its label must not look like one that is gone.
         self._nodes: Mirror[nodes.Node] = Mirror(
-            api,
-            path_of("nodes"),
-            {"labelSelector": selector(settings.node_selector)},
-            lambda raw, _: nodes.digest_node(raw, settings),
+            api, path_of("nodes"), {}, lambda raw, _: nodes.digest_node(raw, settings)
         )
         self._tailor, self._logs = Tailor(api, settings), Logs(api, self._own.get)
         self._tombstones = Tombstones(api, settings.namespace, self.owner)
@@ -89,6 +87,9 @@ class KubernetesSubmitter(Submitter):
                 return now
         return tailoring
 
+    def shell_image(self) -> str:
+        return self.settings.helper_image
+
     def nodes(self) -> Sequence[NodeReport]:
         return nodes.node_reports(
             self._nodes.current().values(), self._foreign.current().values(), self._own.current().values()
@@ -98,8 +99,9 @@ class KubernetesSubmitter(Submitter):
         return manifests.addresses(gang)
 
     def observe(self) -> Mapping[str, Observation]:
-        while self._changed_here:
-            self.catch_up([self._changed_here.pop()])
+        if changed := set(self._changed_here):
+            self._changed_here -= changed
+            self.catch_up(changed)
         self._own.changed.clear()
         own = self._own.current().values()
         scene = gangs.Scene(own, self._foreign.current().values(), self._nodes.current().values())
@@ -207,9 +209,13 @@ class KubernetesSubmitter(Submitter):
             self._clear_the_way(None, {pod.planned_node for pod in waiting})
 
     def stop(self, key: str, grace: float) -> None:
-        self._tombstones.add(key)
-        # With no grace at all the pod would go at once, and nobody would confirm that its processes had.
-        seconds = max(ceil(grace), 1)
+        try:
+            self._tombstones.add(key)
+        finally:
+            # With no grace at all the pod would go at once, and nobody would confirm that its processes had.
+            self._delete_all(key, max(ceil(grace), 1))
+
+    def _delete_all(self, key: str, seconds: int) -> None:
         left = (pod for pod in self._pods(f"{names.KEY}={key}") if not pod.report.gone)
         _each(
             lambda pod: self._delete(pod, seconds),

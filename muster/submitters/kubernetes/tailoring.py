@@ -5,14 +5,22 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache, reduce
+from functools import lru_cache
 from typing import Any
 from urllib.parse import quote
 
 from muster.specs.errors import CannotRun, Forbidden, Malformed, Refusal, quoted, suggest
 from muster.specs.job import JobSpec
 from muster.specs.node_rules import NodeRules
-from muster.specs.pod_templates import MAIN, OWN_PREFIX, Template, containers_of, typed_template
+from muster.specs.pod_templates import (
+    MAIN,
+    OWN_PREFIX,
+    SIDES,
+    Template,
+    containers_of,
+    names_in,
+    typed_template,
+)
 from muster.specs.quantities import CPU, MEMORY, Resources, is_device
 from muster.submitters.kubernetes import manifests
 from muster.submitters.kubernetes.allowlist import GPU_VISIBILITY, trespasses
@@ -43,8 +51,10 @@ class Tailor:
         self._measured = lru_cache(maxsize=256)(self._measure)
 
     def defaults(self, origin: Origin) -> Template:
-        layers = [self._settings.pod_defaults or {}, *origin.pod_defaults]
-        return reduce(overlaid, map(typed_template, layers), _BLANK)
+        template = _BLANK
+        for layer in (self._settings.pod_defaults or {}, *origin.pod_defaults):
+            template = overlaid(template, typed_template(layer, names_in(template)))
+        return template
 
     def tailor(self, spec: JobSpec, origin: Origin) -> Tailoring:
         if (
@@ -57,7 +67,7 @@ class Tailor:
         for name, role in spec.roles.items():
             field = f"roles.{name}"
             try:
-                own = _own_template(role.pod_template or {}, origin)
+                own = _own_template(role.pod_template or {}, defaults, origin)
                 template = added_to(defaults, own)
             except Refusal as refusal:
                 raise refusal.under(f"{field}.pod_template") from None
@@ -154,8 +164,8 @@ class Tailor:
                         yield name, self._api.call("GET", path, patience=PATIENCE_SECONDS)
 
 
-def _own_template(data: Mapping[str, Any], origin: Origin) -> Template:
-    own = typed_template(data)
+def _own_template(data: Mapping[str, Any], defaults: Template, origin: Origin) -> Template:
+    own = typed_template(data, names_in(defaults))
     if problems := trespasses(own, origin.pod_allow, origin.queue):
         raise Forbidden(*problems)
     for field, container in containers_of(own):
@@ -165,8 +175,8 @@ def _own_template(data: Mapping[str, Any], origin: Origin) -> Template:
             raise Malformed.at(
                 f"{field}.{key}", "The task's own container takes this from its role. Move it there."
             )
-        for side, amounts in container.get("resources", {}).items():
-            if amounts.keys() & {CPU, MEMORY}:
+        for side in SIDES:
+            if container.get("resources", {}).get(side, {}).keys() & {CPU, MEMORY}:
                 raise Malformed.at(
                     f"{field}.resources.{side}", "Put cpu and memory under the role's resources."
                 )

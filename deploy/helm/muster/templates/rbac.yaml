@@ -56,7 +56,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   name: {{ $role }}.leases
-  namespace: {{ first .Values.jobNamespaces | quote }}
+  namespace: {{ .Values.cluster.namespace | default (first .Values.jobNamespaces) | quote }}
   labels: {{- include "muster.labels" . | nindent 4 }}
 rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create, get, deletecollection]}
@@ -65,7 +65,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
   name: {{ $role }}.leases
-  namespace: {{ first .Values.jobNamespaces | quote }}
+  namespace: {{ .Values.cluster.namespace | default (first .Values.jobNamespaces) | quote }}
   labels: {{- include "muster.labels" . | nindent 4 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $role }}.leases}
 subjects: [{{ $subject }}]
