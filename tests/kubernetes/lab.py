@@ -23,7 +23,8 @@ RBAC = "/apis/rbac.authorization.k8s.io/v1"
 
 
 def small(command="sleep 1000", **keys):
-    return job(command, **{"cpu": "10m", "memory": "64Mi", "grace": 2} | keys)
+    """The CPU is a limit too, and with much less each container takes seconds to start."""
+    return job(command, **{"cpu": "300m", "memory": "64Mi", "grace": 2} | keys)
 
 
 class Lab:
