@@ -137,7 +137,11 @@ class Mirror(Generic[T]):
         with self._api.open("GET", self._path, None, query, WATCH_SECONDS + SILENCE_MARGIN_SECONDS) as watch:
             self._watch = watch
             for line in lines(watch.stream(None)):
-                event = json.loads(line)
+                try:
+                    event = json.loads(line)
+                except ValueError:
+                    # What is read after an interruption is no longer decrypted.
+                    return False
                 if event["type"] == "ERROR":
                     return False
                 self._apply(event["type"], event["object"])
