@@ -6,7 +6,9 @@ AXE := .venv/node_modules/axe-core/axe.min.js
 PARALLEL := -n auto --maxprocesses 4 --dist loadfile
 OIDC := .venv/oidc/node_modules/oidc-provider/package.json
 
-.PHONY: run demo test test-postgresql test-kubernetes lint pins
+export TEST_FRAMEWORKS ?= $(abspath .venv/frameworks)
+
+.PHONY: run demo frameworks test test-postgresql test-kubernetes lint pins
 
 # Options go in ARGS: make run ARGS="--port 9000"
 run: .venv/.installed
@@ -15,7 +17,7 @@ run: .venv/.installed
 demo: .venv/.installed
 	exec $(BIN)/muster demo $(ARGS)
 
-# FULL=1 adds the slow tests: the CLI, Chromium, PyTorch and clean installs.
+# FULL=1 adds the slow tests: the CLI, Chromium, real frameworks and clean installs.
 test: .venv/.dev-installed $(if $(FULL),$(WHEELHOUSE)/.filled $(AXE) $(OIDC))
 	AXE=$(abspath $(AXE)) WHEELHOUSE=$(abspath $(WHEELHOUSE)) $(BIN)/pytest $(PARALLEL) -m "not $(if $(FULL),kubernetes,slow)" $(ARGS)
 
@@ -26,6 +28,14 @@ test-postgresql: .venv/.dev-installed
 # One at a time, since each has the cluster of TEST_KUBECONFIG to itself.
 test-kubernetes: .venv/.dev-installed
 	$(BIN)/pytest -m kubernetes $(ARGS)
+
+# For the tests with real frameworks: an environment for each, 4 GB in all. MXNet needs Python 3.11 at most.
+frameworks: | $(BIN)/python
+	$(PIP) install --quiet uv
+	while read -r name packages; do \
+	    $(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(TEST_FRAMEWORKS)/$$name && \
+	    $(BIN)/uv pip install --quiet --python $(TEST_FRAMEWORKS)/$$name $$packages || exit; \
+	done <tests/frameworks/environments.txt
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff check .

@@ -16,6 +16,7 @@ from jobs.readings import HistoryQuery, usage_history
 from jobs.search import JobFilters
 from muster.specs import replies
 from muster.specs.document import Document
+from muster.specs.imports import is_one_job
 from muster.specs.job import JobChanges, JobSpec
 
 
@@ -52,7 +53,7 @@ class Jobs(Endpoint):
         data, viewer = self.document(), Viewer(self.user)
         jobs = submit(data, self.user, idempotency_key=request.headers.get("Idempotency-Key"))
         described = [describe_job(job, viewer) for job in jobs]
-        return answer(described if isinstance(data, list) else described[0], 201)
+        return answer(described[0] if is_one_job(data) else described, 201)
 
 
 class Preview(Endpoint):
@@ -60,7 +61,7 @@ class Preview(Endpoint):
     def post(self, request: Request) -> Response:
         """What the next pass would do with a job, or with a list of jobs. Nothing is stored."""
         previews = preview_jobs(data := self.document(), self.user)
-        return answer(previews if isinstance(data, list) else previews[0])
+        return answer(previews[0] if is_one_job(data) else previews)
 
 
 class Job(Endpoint):

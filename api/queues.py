@@ -1,5 +1,6 @@
 import re
 
+from django.conf import settings
 from pydantic import RootModel
 from rest_framework.request import Request
 from rest_framework.response import Response
@@ -9,6 +10,7 @@ from control.previews import preview_edit
 from control.quotas import check_queue, check_tree, describe_queues, edit_queue, replace_tree
 from muster.specs import replies
 from muster.specs.errors import Conflict
+from muster.specs.imports import read_queues
 from muster.specs.queues import QueuesDocument, QueueSettings
 from queues.edits import describe_change
 from queues.models import QueueChange
@@ -80,12 +82,13 @@ class Tree(Endpoint):
 
     @operation("replace_queue_tree", TreeOrPreview, body=QueuesDocument, query=DryRun, headers=["If-Match"])
     def put(self, request: Request) -> Response:
-        """Replace the whole tree, or nothing. A stale If-Match gets 409."""
+        """Replace the whole tree, or nothing. A stale If-Match gets 409. An import may add `notes`."""
         data, revision = self.document(), _expected_revision(request)
         if self.query(DryRun).dry_run:
             return answer(preview_edit(lambda: check_tree(data, actor=self.user, if_revision=revision)))
         tree = replace_tree(data, actor=self.user, if_revision=revision)
-        return _tagged(Response(tree.as_data()), tree)
+        notes = read_queues(data, settings.MUSTER_LIMITS).notes
+        return _tagged(Response(tree.as_data() | ({"notes": notes} if notes else {})), tree)
 
 
 class Changes(Endpoint):

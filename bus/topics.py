@@ -26,6 +26,7 @@ class Work(StrEnum):
     DRIVE = "muster.drive"
     CLEAR_ORPHANS = "muster.clear_orphans"
     PROVISION = "muster.provision"
+    TAKE_IN = "muster.take_in"
     AUDIT = "muster.audit"
     RELOAD_QUEUES = "muster.reload_queues"
     SWEEP = "muster.sweep"

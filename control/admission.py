@@ -1,7 +1,7 @@
 """Whether one job document can be accepted, and as what. Nothing here writes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -15,15 +15,13 @@ from control.tailoring import class_for, origin_of
 from control.world import World
 from jobs.models import JobClass
 from muster.scheduler import EmptyPool
-from muster.specs import frameworks
+from muster.specs import frameworks, imports
 from muster.specs.durations import format_duration
 from muster.specs.errors import (
     CannotRun,
     Forbidden,
-    Malformed,
     NotFound,
     Problem,
-    Refusal,
     TooLarge,
     quoted,
     suggest,
@@ -32,7 +30,7 @@ from muster.specs.job import JobSpec
 from muster.specs.limits import how_to_raise
 from muster.specs.quantities import WHOLE, is_device
 from muster.specs.queue_rules import default_time_limit, inherited
-from muster.submitters.protocol import Submitter
+from muster.submitters.protocol import Arrival, Submitter
 from muster.submitters.registry import BrokenPlugin
 from queues.models import Queue
 from queues.tree import QueueTree, default_among
@@ -53,31 +51,31 @@ class Examined:
 class Admission:
     """Checks one user's documents against one reading of the queues and clusters."""
 
-    def __init__(self, owner: User) -> None:
+    def __init__(self, owner: User, arrival: tuple[Cluster, Arrival] | None = None) -> None:
         self.world = World.load()
         self._owner = owner
+        self._arrival = arrival[1].id if arrival else ""
+        self._settled = {"cluster": arrival[0].name, "queue": arrival[1].queue} if arrival else {}
         self._empty = EmptyPool(self.world.without_jobs())
         self._misfits: dict[str, list[Problem]] = {}
 
     def examine_all(self, data: Any, *, must_fit: bool) -> list[Examined]:
-        """`data` is a job document, or a list of them."""
-        if not isinstance(data, list):
-            return [self._examine(data, must_fit)]
-        if not data:
-            raise Malformed.at("", "The list is empty. Send at least one job.")
-        if len(data) > (most := settings.MUSTER_LIMITS.jobs_per_request):
-            message = f"The list has {len(data):,} jobs, and the most in one request is {most:,}."
+        """`data` is a job document in any accepted format, or a list of them."""
+        jobs = imports.read_jobs(data)
+        if len(jobs) > (most := settings.MUSTER_LIMITS.jobs_per_request):
+            message = f"The list has {len(jobs):,} jobs, and the most in one request is {most:,}."
             raise TooLarge.at("", f"{message} {how_to_raise('jobs_per_request')}")
         examined = []
-        for position, document in enumerate(data):
-            try:
-                examined.append(self._examine(document, must_fit))
-            except Refusal as refusal:
-                raise refusal.under(f"[{position}]") from None
+        for job in jobs:
+            with job.in_its_own_terms():
+                one = self._examine(job.document, must_fit)
+            # An arrival runs as it was written, so nothing is left out of it.
+            left_out = [] if self._arrival else job.notes
+            examined.append(replace(one, notes=[*left_out, *dict.fromkeys(map(job.reworded, one.notes))]))
         return examined
 
     def _examine(self, data: Any, must_fit: bool) -> Examined:
-        spec, notes = frameworks.prepare(_parse(data))
+        spec, notes = frameworks.prepare(_parse(data).model_copy(update=self._settled))
         queue, tree = self._queue(spec), self.world.tree
         cluster = self._cluster(spec, queue)
         submitter = open_submitter(cluster, self._owner)
@@ -88,7 +86,9 @@ class Admission:
         if not spec.time_limit and (limit := default_time_limit(tree.settings, queue.path)):
             spec = spec.model_copy(update={"time_limit": limit})
             notes.append(f"It has no time_limit, so it gets {format_duration(limit)} from {queue.path}.")
-        tailoring = submitter.tailor(spec, origin_of(tree, queue.path, self._owner))
+        tailoring = submitter.tailor(
+            spec, replace(origin_of(tree, queue.path, self._owner), arrival=self._arrival)
+        )
         notes += tailoring.notes
         job_class = class_for(spec, tailoring, owner=self._owner, queue=queue, cluster=cluster)
         if job_class.digest not in self._misfits:
@@ -167,6 +167,9 @@ def _check_submitter_can(spec: JobSpec, cluster: Cluster, submitter: Submitter) 
             "job cannot run in place. Run the command on the server's machine, or apply a job file.",
         )
     for name, role in spec.roles.items():
+        if spec.runs_entry_point(name) and not submitter.runs_images:
+            message = f"The cluster {cluster.name} runs no images, so it cannot use the image's own program."
+            raise CannotRun.at(f"roles.{name}.command", f"{message} Give a command.")
         for kind, amount in role.resources.items():
             if is_device(kind) and amount % WHOLE and not submitter.shares_devices:
                 message = (
@@ -176,13 +179,6 @@ def _check_submitter_can(spec: JobSpec, cluster: Cluster, submitter: Submitter) 
 
 
 def _parse(data: Any) -> JobSpec:
-    if isinstance(data, dict) and "roles" not in data:
-        if "queues" in data:
-            raise Malformed.at("queues", "This is a queues document, not a job. Send it with `muster apply`.")
-        if "apiVersion" in data:
-            raise Malformed.at(
-                "apiVersion", "Kubernetes manifests are not supported yet. Write a Muster job."
-            )
     spec = JobSpec.parse(data)
     if spec.task_count > (most := settings.MUSTER_LIMITS.tasks_per_job):
         message = f"The job has {spec.task_count:,} tasks, and the most is {most:,}."

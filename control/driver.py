@@ -9,6 +9,7 @@ from django.db import transaction
 from django.db.models import Case, DateTimeField, F, Q, QuerySet, Value, When
 from django.db.models.functions import Coalesce
 from django.utils import timezone
+from django.utils.crypto import salted_hmac
 
 import bus
 from clusters.models import Cluster
@@ -151,7 +152,14 @@ def _render(attempt: Attempt, tasks: list[Task], submitter: Submitter) -> Launch
         Member(role=t.role, index=t.index, node=t.node.name, size=t.size, devices=t.devices, run=t.run)
         for t in tasks
     ]
-    gang = Gang(key=attempt.key, job_id=attempt.job_id, attempt=attempt.number, members=members)
+    gang = Gang(
+        key=attempt.key,
+        job_id=attempt.job_id,
+        attempt=attempt.number,
+        members=members,
+        secret=salted_hmac("gang", attempt.key, algorithm="sha256").hexdigest(),
+        renumbers_devices=submitter.picks_devices,
+    )
     launch = frameworks.render(attempt.job.spec, gang, submitter.addresses(gang))
     return replace(launch, details=attempt.job.details)
 

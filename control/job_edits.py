@@ -36,7 +36,7 @@ def edit_job(job_id: int, data: Any, viewer: Viewer) -> Job:
         raise Malformed.at("", f"Nothing would change. Give one of: {', '.join(JobChanges.model_fields)}.")
     # A queue may have its own pods. The back end is asked about them before anything is locked.
     job, tailoring = find_job(job_id), None
-    if changes.queue is not None and job.details:
+    if changes.queue is not None and job.details and not job.arrival:
         tree = QueueTree.load()
         origin = origin_of(tree, find_leaf(tree, changes.queue).path, job.owner)
         tailoring = open_submitter(job.cluster, viewer.user).tailor(job.spec, origin)

@@ -13,7 +13,7 @@ from django.utils import timezone
 
 import bus
 from clusters.models import Cluster, ClusterState
-from control import growth
+from control import growth, intake
 from control.backends import submitter_for
 from control.inventory import lost_nodes, replan, store_nodes
 from control.leases import Hold, LeaseLost
@@ -26,7 +26,7 @@ from muster.submitters.registry import BrokenPlugin
 ROUND_SECONDS = 0.25
 IDLE_ROUND_SECONDS = 1
 NODE_SECONDS = 2
-GROWTH_SECONDS = 2
+COMPARISON_SECONDS = 2
 HEARTBEAT_SECONDS = 5
 RETRY_SECONDS = 2
 # Every other writer waits for the commit.
@@ -42,7 +42,7 @@ class Observer:
         self._applied: dict[int, Report] = {}
         self._nodes: Sequence[NodeReport] | None = None
         self._caught_up: Mapping[str, object] = {}
-        self._nodes_due = self._heartbeat_due = self._growth_due = 0.0
+        self._nodes_due = self._heartbeat_due = self._comparison_due = 0.0
 
     def run(self, stopping: threading.Event) -> None:
         try:
@@ -79,7 +79,11 @@ class Observer:
         try:
             submitter = submitter_for(self.cluster)
             listing = self._listing(submitter, open_attempts)
-            nodes, provisioned = self._fresh_nodes(submitter), submitter.provisioned()
+            nodes, provisioned, arrivals = (
+                self._fresh_nodes(submitter),
+                submitter.provisioned(),
+                submitter.arrivals(),
+            )
         except BrokenPlugin as error:
             self._note_state(hold, state=ClusterState.BROKEN, fault=str(error))
             return None
@@ -103,10 +107,12 @@ class Observer:
             machine=submitter.machine() or "",
             orphans=self._orphans(submitter, listing.keys() - {attempt.key for attempt in open_attempts}),
         )
-        if provisioned is not None and time.monotonic() >= self._growth_due:
-            self._growth_due = time.monotonic() + GROWTH_SECONDS
-            if not growth.is_as_wanted(self.cluster, provisioned):
+        if time.monotonic() >= self._comparison_due:
+            self._comparison_due = time.monotonic() + COMPARISON_SECONDS
+            if provisioned is not None and not growth.is_as_wanted(self.cluster, provisioned):
                 bus.nudge(bus.Work.PROVISION, self.cluster.pk)
+            if arrivals is not None and intake.has_news(self.cluster, arrivals):
+                bus.nudge(bus.Work.TAKE_IN, self.cluster.pk)
         return 0 if shipment.backlog else ROUND_SECONDS if listing or open_attempts else IDLE_ROUND_SECONDS
 
     def _listing(self, submitter: Submitter, attempts: Sequence[Attempt]) -> Mapping[str, Observation]:

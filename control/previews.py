@@ -106,7 +106,7 @@ def preview_edit(check: Callable[[], Edit]) -> replies.QueuesPreview:
         preempts=sorted(eviction.victim for eviction in decided.evictions),
         never_fit=never_fit,
         idle=idle,
-        notes=[*_without_effect(edit, snapshot), *strangers],
+        notes=[*edit.notes, *_without_effect(edit, snapshot), *strangers],
     )
 
 

@@ -3,7 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from django.conf import settings
@@ -17,6 +17,7 @@ from jobs.usage import count_jobs, used_by
 from muster.specs import replies
 from muster.specs.errors import Conflict, Malformed, Problem, TooLarge, quoted, suggest
 from muster.specs.gpu_models import amount_of, model_of, model_resource
+from muster.specs.imports import read_queues
 from muster.specs.limits import how_to_raise
 from muster.specs.pod_templates import typed_template
 from muster.specs.quantities import CPU, GPU, MEMORY, as_numbers
@@ -36,10 +37,18 @@ class Edit:
     before: QueueTree
     after: QueueTree
     changes: Sequence[QueueChange]
+    notes: Sequence[str] = ()
+    """On what an import left out."""
 
 
 def check_tree(data: Any, *, actor: User | None, if_revision: int | None = None) -> Edit:
     """The one verdict on a tree, however it was asked for."""
+    imported = read_queues(data, settings.MUSTER_LIMITS)
+    with imported.in_its_own_terms():
+        return replace(_check_tree(imported.document, actor, if_revision), notes=imported.notes)
+
+
+def _check_tree(data: Any, actor: User | None, if_revision: int | None) -> Edit:
     document = QueuesDocument.parse(data)
     if len(wanted := declared_in(document)) > (most := settings.MUSTER_LIMITS.queues):
         raise TooLarge.at("queues", f"There are more than {most:,} queues. {how_to_raise('queues')}")

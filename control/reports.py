@@ -14,7 +14,7 @@ from jobs.models import Attempt, Log, Task
 from jobs.states import Move, Outcome, TaskState
 from jobs.transitions import Reason, record
 from muster.specs.durations import format_duration
-from muster.specs.frameworks import FRAMEWORKS
+from muster.specs.frameworks import deciding_tasks
 from muster.specs.wording import count_tasks
 from muster.submitters.protocol import Cause, Exit, Observation, TaskReport
 
@@ -128,8 +128,8 @@ class _Progress:
 
     def _note_exits(self) -> None:
         ends = [(task, end) for task in self.tasks if not task.has_ended and (end := self._exit_of(task))]
-        deciding = FRAMEWORKS[self.spec.framework].deciding_roles(self.spec)
-        awaited = {t.name for t in self.tasks if t.role in deciding and t.state != TaskState.SUCCEEDED}
+        deciding = deciding_tasks(self.spec)
+        awaited = {t.name for t in self.tasks if t.name in deciding and t.state != TaskState.SUCCEEDED}
         # Those that would be restarted come last: by then there may be nothing to restart them for.
         for task, end in sorted(ends, key=lambda pair: (self._would_restart(*pair), pair[1].at)):
             if not self.attempt.outcome and self._would_restart(task, end):
@@ -160,7 +160,7 @@ class _Progress:
             return TaskState.LOST
         if end.cause == Cause.EXITED and end.code == 0:
             return TaskState.SUCCEEDED
-        if end.cause == Cause.STOPPED or self.attempt.outcome == Outcome.SUCCEEDED:
+        if end.cause in (Cause.STOPPED, Cause.WITHDRAWN) or self.attempt.outcome == Outcome.SUCCEEDED:
             return TaskState.STOPPED
         return TaskState.FAILED
 
@@ -192,7 +192,9 @@ class _Progress:
 
     def _give_up(self, task: Task, end: Exit) -> None:
         reason = explain_exit(task.name, end)
-        if end.cause == Cause.TURNED_AWAY:
+        if end.cause == Cause.WITHDRAWN:
+            attempts.decide(self.attempt, Outcome.CANCELLED, Move.CANCEL, reason)
+        elif end.cause == Cause.TURNED_AWAY:
             attempts.take_back(self.attempt, reason, [task])
         elif end.cause == Cause.REFUSED and attempts.outlasts_a_refusal(self.job):
             attempts.take_back(
@@ -207,7 +209,7 @@ class _Progress:
             attempts.decide(self.attempt, Outcome.FAILED, Move.FAIL, reason, exit_code=end.code)
 
     def _success(self, deciding: set[str]) -> str:
-        names = [task.name for task in self.tasks if task.role in deciding]
+        names = [task.name for task in self.tasks if task.name in deciding]
         return f"{names[0] if len(names) == 1 else f'All {len(names):,} tasks'} exited with code 0."
 
     def _note_departures(self) -> None:
@@ -233,10 +235,10 @@ class _Progress:
 
     def _keep_a_success_that_came_first(self) -> None:
         """A job that had finished, unknown to the pass that preempted it, must not run again."""
-        attempt, deciding = self.attempt, FRAMEWORKS[self.spec.framework].deciding_roles(self.spec)
+        attempt, deciding = self.attempt, deciding_tasks(self.spec)
         if attempt.outcome not in (Outcome.PREEMPTED, Outcome.IDLE) or not attempt.stop_after:
             return
-        ends = (self._exit_of(task) for task in self.tasks if task.role in deciding)
+        ends = (self._exit_of(task) for task in self.tasks if task.name in deciding)
         stopped = attempt.stop_after.timestamp()
         if all(end and end.cause == Cause.EXITED and end.code == 0 and end.at <= stopped for end in ends):
             attempts.decide(

@@ -18,24 +18,31 @@ from jobs.models import Job, PrivateEnvironment, Submission
 from jobs.states import NEW, Move
 from jobs.transitions import Reason, transition_all
 from muster.specs.errors import Conflict, Malformed
+from muster.submitters.protocol import Arrival
 from queues.models import Revision
 
 LONGEST_KEY = 255
 
 
-def submit(data: Any, owner: User, *, idempotency_key: str | None = None) -> list[Job]:
+def submit(
+    data: Any,
+    owner: User,
+    *,
+    idempotency_key: str | None = None,
+    arrival: tuple[Cluster, Arrival] | None = None,
+) -> list[Job]:
     """`data` is a job document, or a list of them."""
     if idempotency_key and (len(idempotency_key) > LONGEST_KEY or not idempotency_key.isprintable()):
         raise Malformed.at("Idempotency-Key", f"Use at most {LONGEST_KEY} printable characters.")
     digest = hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()
     # A repeat gets its jobs even if they would no longer be accepted.
     while not (jobs := _submitted_before(owner, idempotency_key, digest)):
-        admission = Admission(owner)
+        admission = Admission(owner, arrival)
         admitted = admission.examine_all(data, must_fit=True)
         with transaction.atomic():
             if _was_outdated(admission.world) or _submitted_before(owner, idempotency_key, digest):
                 continue
-            jobs = _store(admitted, owner)
+            jobs = _store(admitted, owner, arrival[1].id if arrival else "")
             if idempotency_key:
                 ids = [job.pk for job in jobs]
                 Submission.objects.create(owner=owner, key=idempotency_key, digest=digest, job_ids=ids)
@@ -60,7 +67,7 @@ def _submitted_before(owner: User, key: str | None, digest: str) -> list[Job]:
     return list(all_jobs().filter(pk__in=earlier.job_ids).order_by("pk"))
 
 
-def _store(admitted: Sequence[Examined], owner: User) -> list[Job]:
+def _store(admitted: Sequence[Examined], owner: User, arrival: str) -> list[Job]:
     saved, jobs = save_classes(one.job_class for one in admitted), []
     for one in admitted:
         job = Job(
@@ -71,6 +78,7 @@ def _store(admitted: Sequence[Examined], owner: User) -> list[Job]:
             job_class=saved[one.job_class.digest],
             details=one.details,
             notes=one.notes,
+            arrival=arrival,
             state=NEW,
         )
         job.set_spec(one.spec)

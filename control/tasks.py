@@ -7,7 +7,7 @@ from django.conf import settings
 from django.utils import timezone
 
 import bus
-from control import driver, growth, health, queue_file, scheduling
+from control import driver, growth, health, intake, queue_file, scheduling
 from jobs.models import Job
 from jobs.readings import forget_old_histories
 from jobs.states import WAITING
@@ -37,6 +37,11 @@ def clear_orphans(cluster_id: int) -> None:
 @shared_task(name=bus.Work.PROVISION.value)
 def provision(cluster_id: int) -> None:
     growth.provision(cluster_id)
+
+
+@shared_task(name=bus.Work.TAKE_IN.value)
+def take_in(cluster_id: int) -> None:
+    intake.take_in(cluster_id)
 
 
 @shared_task(name=bus.Work.AUDIT.value)

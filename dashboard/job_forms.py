@@ -70,6 +70,8 @@ class JobForm(TextForm):
     more = lines("Other keys, as YAML", "grace: 2m", rows=2)
 
     ADVANCED = ("env", "retries", "priority", "preemption", "cluster", "within", "more")
+    notes: Sequence[str] = ()
+    """On what was left out, if it has just been filled in from another system's file."""
 
     def __init__(self, data: Mapping[str, Any]) -> None:
         super().__init__(data)
@@ -250,7 +252,11 @@ def _with_more(document: dict[str, Any], text: str, field: str) -> dict[str, Any
 
 
 class YamlForm(TextForm):
-    yaml = lines("Job document", "", rows=22)
+    yaml = lines(
+        "Job document",
+        "Muster's own, or a Kubeflow job, a SparkApplication, a batch Job or a Submarine spec",
+        rows=22,
+    )
 
     def document(self) -> Any:
         return parse_document(self.text("yaml").encode(), settings.MUSTER_LIMITS)

@@ -22,6 +22,7 @@ from jobs.access import Viewer
 from muster.specs.document import Document
 from muster.specs.errors import Malformed, Refusal
 from muster.specs.fields import PositiveCount
+from muster.specs.imports import is_one_job, read_jobs
 from muster.specs.parsing import as_yaml
 from muster.specs.queue_rules import inherited
 from muster.specs.wording import name_jobs
@@ -115,12 +116,26 @@ def _changed(request: HttpRequest, form: Form, action: str) -> Form:
     if isinstance(file := request.FILES.get("file"), UploadedFile) and action == "open":
         return YamlForm({"yaml": _text_of(file)})
     if isinstance(form, YamlForm):
-        return JobForm.showing(form.document() if form.text("yaml") else {}) if action == "form" else form
+        return _as_fields(request, form) if action == "form" else form
     if action == "show":
         return form
     if action == "yaml":
         return YamlForm({"yaml": as_yaml(form.document())})
     return form.with_role_added() if action == "add" else form.without_role(action.removeprefix("remove "))
+
+
+def _as_fields(request: HttpRequest, form: YamlForm) -> JobForm:
+    if not form.text("yaml"):
+        return JobForm.showing({})
+    if not is_one_job(data := form.document()):
+        raise Malformed.at("", "The form holds one job. Submit a list of jobs from this tab.")
+    [job] = read_jobs(data)
+    # As it would have been typed, with every value as text.
+    fields = JobForm.showing(
+        YamlForm({"yaml": as_yaml(job.document)}).document() if job.places else job.document
+    )
+    fields.notes = job.notes
+    return fields
 
 
 def _text_of(file: "UploadedFile[Any]") -> str:
@@ -156,14 +171,15 @@ def _verdict(request: HttpRequest, user: User, form: Form) -> dict[str, Any]:
         context |= _calls(request, form.text("yaml") if isinstance(form, YamlForm) else as_yaml(document))
         if isinstance(form, JobForm):
             # The verdict does not depend on these, and is of use before they are typed.
-            lacks_command = not all("command" in role for role in document["roles"].values())
+            owners = [document] if document.keys() & {"args", "spark"} else document["roles"].values()
+            lacks_command = not all(one.keys() & {"command", "args", "spark"} for one in owners)
             needed = ["name", "command"] if lacks_command else ["name"]
             context["missing"] = [key for key in needed if key not in document]
-            document = {"name": "It", "command": "true"} | document
+            document = {key: {"name": "It", "command": "true"}[key] for key in needed} | document
         previews = preview_jobs(document, user)
     except Refusal as refusal:
         return context | {"problems": refusal.problems, "unnamed": ("", "more", "roles")}
-    names = [one["name"] for one in document] if isinstance(document, list) else [""]
+    names = [""] if is_one_job(document) else [job.document["name"] for job in read_jobs(document)]
     notes = dict.fromkeys(note for preview in previews for note in preview.notes)
     # In a long list, those that would stop the submit matter most.
     verdicts = sorted(zip(names, previews, strict=True), key=lambda pair: pair[1].verdict != "never_fits")

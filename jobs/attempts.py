@@ -126,3 +126,12 @@ def cancel(job: Job, actor: User) -> None:
         else:
             return
         stop(attempt, actor=actor)
+
+
+def withdraw(job: Job) -> None:
+    """For a waiting job that was declared on its back end, and is no longer there."""
+    reservations.cancel(job, "the job was withdrawn", leaves=True)
+    transition(
+        job, Move.CANCEL, Reason("Cancelled: it was deleted on its cluster, or resumed there by hand.")
+    )
+    bus.nudge(bus.Work.SCHEDULE)

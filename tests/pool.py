@@ -11,7 +11,7 @@ from accounts.documents import NewUser
 from accounts.tokens import create_token
 from accounts.users import create_user
 from clusters.models import Cluster
-from control import configure, driver, growth, scheduling
+from control import configure, driver, growth, intake, scheduling
 from control.backends import submitter_for
 from control.invariants import violations
 from control.observer import Observer
@@ -106,6 +106,8 @@ class Pool:
             driver.drive(observer.cluster.pk)
             if observer.cluster.settings.get("grows"):
                 growth.provision(observer.cluster.pk)
+            if observer.cluster.settings.get("spark_namespaces"):
+                intake.take_in(observer.cluster.pk)
 
     def observe(self):
         for observer in self.observers:

@@ -86,9 +86,9 @@ class Server:
         self._commands.append(subprocess.Popen(command, env=env, cwd=cwd or self.folder, text=True, **pipes))
         return self._commands[-1]
 
-    def cli(self, *arguments, status=0, stdin="", **options):
+    def cli(self, *arguments, status=0, stdin="", timeout=2 * PATIENCE, **options):
         process = self.begin(*arguments, **options)
-        stdout, stderr = process.communicate(stdin, timeout=2 * PATIENCE)
+        stdout, stderr = process.communicate(stdin, timeout=timeout)
         assert process.returncode == status, stdout + stderr
         assert "Traceback (most recent call last)" not in stderr
         return subprocess.CompletedProcess(arguments, status, stdout, stderr)

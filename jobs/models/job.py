@@ -50,6 +50,7 @@ class Job(models.Model):
     document = models.JSONField()
     details = models.JSONField(default=dict, help_text="What its submitter settled when it was accepted.")
     notes = models.JSONField(default=list)
+    arrival = models.TextField(default="", help_text="Its id on its back end, if it was declared there.")
     state = models.CharField(max_length=16, choices=State)
     reason = models.TextField(default="")
     private_reason = models.TextField(default="", help_text="The reason with its error text, if it has any.")
@@ -80,6 +81,11 @@ class Job(models.Model):
             models.Index(fields=["state", "id"], name="newest_in_a_state"),
             models.Index(fields=["name"], name="job_names"),
             models.Index(fields=["id"], condition=models.Q(idle_since__isnull=False), name="idle_jobs"),
+        ]
+        constraints = [
+            models.UniqueConstraint(
+                fields=["cluster", "arrival"], condition=~models.Q(arrival=""), name="one_job_for_an_arrival"
+            )
         ]
 
     def __str__(self) -> str:

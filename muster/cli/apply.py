@@ -1,14 +1,12 @@
-import os
 from typing import Annotated, Any
 
 import typer
 
+from muster.cli.convert import reading
 from muster.cli.output import AsJson, connect, print_json, tell
 from muster.cli.previews import preview_jobs, preview_queues
 from muster.client import Client
-from muster.specs.errors import Malformed, Refusal
-from muster.specs.limits import Limits
-from muster.specs.parsing import parse_document
+from muster.specs import imports
 
 
 def apply(
@@ -21,29 +19,17 @@ def apply(
     as_json: AsJson = False,
 ) -> None:
     """Submit the jobs in a file, all or none, or replace the queue tree."""
-    limits = Limits.from_environment(os.environ)
-    try:
-        data = parse_document(file.read(limits.document_size + 1), limits)
-        _check_kind(data)
-    except Refusal as refusal:
-        refusal.add_note(f"In {file.name}:")
-        raise
+    with reading(file) as (data, limits):
+        # The server gets the file as it is, so that its errors name the file's own places.
+        is_queues = imports.holds_queues(data)
+        found = [imports.read_queues(data, limits)] if is_queues else imports.read_jobs(data)
     with connect() as client:
-        if _has(data, "queues"):
+        if is_queues:
             (preview_queues if dry_run else _replace_queues)(client, data, as_json)
+        elif dry_run:
+            preview_jobs(client, data, [job.document for job in found], as_json)
         else:
-            (preview_jobs if dry_run else _submit)(client, data, as_json)
-
-
-def _has(data: Any, key: str) -> bool:
-    return isinstance(data, dict) and key in data and "roles" not in data
-
-
-def _check_kind(data: Any) -> None:
-    if _has(data, "clusters"):
-        raise Malformed.at("", "This is a clusters file. Give it to the server: muster up --clusters FILE")
-    if isinstance(data, list) and any(_has(one, "queues") for one in data):
-        raise Malformed.at("", "A queues document has to be alone in its file.")
+            _submit(client, data, as_json)
 
 
 def _replace_queues(client: Client, data: Any, as_json: bool) -> None:
@@ -57,10 +43,10 @@ def _replace_queues(client: Client, data: Any, as_json: bool) -> None:
 
 
 def _submit(client: Client, data: Any, as_json: bool) -> None:
-    jobs = client.submit_all(data) if isinstance(data, list) else [client.submit(data)]
+    jobs = client.submit_all(data)
     tell(*dict.fromkeys(f"Note: {note}" for job in jobs for note in job.notes))
     if as_json:
-        print_json(jobs if isinstance(data, list) else jobs[0])
+        print_json(jobs[0] if imports.is_one_job(data) else jobs)
         return
     for job in jobs:
         print(f"Submitted job {job.id} ({job.name}) to {job.queue}: {client.url}/jobs/{job.id}/")

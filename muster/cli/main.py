@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from muster.cli import actions, apply, jobs, pool, run, usage
+from muster.cli import actions, apply, convert, jobs, pool, run, usage
 from muster.cli.output import tell
 from muster.client import ApiError, ClientError
 from muster.specs.errors import Problem, Refusal
@@ -13,6 +13,7 @@ from muster.specs.errors import Problem, Refusal
 REFUSED = 1
 _COMMANDS: list[Callable[..., None]] = [
     apply.apply,
+    convert.convert,
     jobs.jobs,
     jobs.show,
     jobs.why,

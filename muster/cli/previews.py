@@ -7,19 +7,19 @@ import typer
 
 from muster.cli.output import print_json, tell, wait_details
 from muster.client import Client
+from muster.specs.imports import is_one_job
 from muster.specs.replies import Preview, QueueDifference
 from muster.specs.wording import changed_settings, name_jobs
 
 _NOTHING_STORED = "This was a dry run. Nothing was stored."
 
 
-def preview_jobs(client: Client, data: Any, as_json: bool) -> None:
+def preview_jobs(client: Client, data: Any, documents: list[Any], as_json: bool) -> None:
     """It fails, as the real thing would, if a job can never fit."""
-    documents = data if isinstance(data, list) else [data]
-    previews = client.preview_all(data) if isinstance(data, list) else [client.preview(data)]
+    previews = client.preview_all(data)
     tell(*dict.fromkeys(f"Note: {note}" for preview in previews for note in preview.notes))
     if as_json:
-        print_json(previews if isinstance(data, list) else previews[0])
+        print_json(previews[0] if is_one_job(data) else previews)
     else:
         for document, preview in zip(documents, previews, strict=True):
             print(*_verdict(str(document["name"]).strip(), preview), sep="\n  ")

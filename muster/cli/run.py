@@ -12,17 +12,17 @@ from muster.cli.follow import follow_job
 from muster.cli.output import AsJson, connect, exit_status, print_json, status_line, tell
 from muster.client import ApiError
 from muster.specs.errors import Malformed, Problem
-from muster.specs.frameworks import FRAMEWORKS
-from muster.specs.job import task_name
+from muster.specs.frameworks import FRAMEWORKS, Framework
+from muster.specs.job import JobSpec, task_name
 from muster.specs.machine import machine_id
+from muster.specs.replies import Job
 
-ROLE = "worker"
 _FLAGS = {
-    f"roles.{ROLE}.replicas": "--workers",
-    f"roles.{ROLE}.resources.gpu": "--gpu",
-    f"roles.{ROLE}.resources.cpu": "--cpu",
-    f"roles.{ROLE}.resources.memory": "--memory",
-    f"roles.{ROLE}.gpu_model": "--gpu-model",
+    "replicas": "--workers",
+    "resources.gpu": "--gpu",
+    "resources.cpu": "--cpu",
+    "resources.memory": "--memory",
+    "gpu_model": "--gpu-model",
     "time_limit": "--time",
     "in_place": "",
     "roles": "",
@@ -36,7 +36,7 @@ def run(
         list[str] | None, typer.Option(help="Such as A100. Repeat it to allow several.")
     ] = None,
     workers: Annotated[int, typer.Option(min=1, metavar="N")] = 1,
-    framework: Annotated[str | None, typer.Option(help=" or ".join(FRAMEWORKS) + ".")] = None,
+    framework: Annotated[str | None, typer.Option(help=", ".join(FRAMEWORKS) + ".")] = None,
     queue: str | None = None,
     cluster: str | None = None,
     time: Annotated[str | None, typer.Option(help="The time limit, such as 2h.")] = None,
@@ -53,12 +53,14 @@ def run(
     if workers > 1 and not framework:
         raise Malformed.at(
             "--framework",
-            f"Say how the {workers} workers relate: pytorch for one distributed run, "
+            f"Say how the {workers} workers relate: a framework such as pytorch for one distributed run, "
             "or generic for copies that find each other through MUSTER_HOSTS.",
         )
     if as_json and not detach:
         raise Malformed.at("--json", "The job's output goes to standard output, so add --detach.")
     resources = {key: value for key, value in {"gpu": gpu, "cpu": cpu, "memory": memory}.items() if value}
+    each = {"resources": resources, "gpu_model": gpu_model or None}
+    roles = _roles(framework, workers, each)
     document: dict[str, Any] = {
         "name": name or _name_for(command),
         "queue": queue,
@@ -70,7 +72,7 @@ def run(
         "retries": retries,
         "time_limit": time,
         "preemption": preemption,
-        "roles": {ROLE: {"replicas": workers, "resources": resources, "gpu_model": gpu_model or None}},
+        "roles": roles,
         "in_place": {"machine": machine_id(), "env": _callers_environment()},
     }
     with connect() as client:
@@ -87,19 +89,36 @@ def run(
             if not error.errors:
                 raise
             raise Malformed(
-                *(Problem(_FLAGS.get(e.field.partition("[")[0], e.field), e.message) for e in error.errors)
+                *dict.fromkeys(Problem(_flag_for(e.field), e.message) for e in error.errors)
             ) from None
         tell(f"Submitted job {job.id} to {job.queue}: {client.url}/jobs/{job.id}/", *job.notes)
         if detach:
             print_json(job if as_json else job.id)
             return
         try:
-            job = follow_job(client, job, [task_name(ROLE, index) for index in range(workers)])
+            job = follow_job(client, job, _tasks_to_follow(job))
         except KeyboardInterrupt:
             tell("", f"Detached. The job goes on: `muster logs -f {job.id}`, or `muster cancel {job.id}`.")
             raise typer.Exit(128 + signal.SIGINT) from None
     tell(status_line(job))
     raise typer.Exit(exit_status(job))
+
+
+def _roles(framework: str | None, workers: int, each: dict[str, Any]) -> dict[str, Any]:
+    # The server says what is wrong with an unknown one.
+    known = FRAMEWORKS.get((framework or "").lower(), Framework())
+    roles = {role: each | {"replicas": count} for role, count in known.roles_for(workers).items()}
+    return roles | {role: {} for role in known.companions}
+
+
+def _tasks_to_follow(job: Job) -> list[str]:
+    spec = JobSpec.parse(job.spec)
+    daemons = FRAMEWORKS[spec.framework].daemons
+    return [task_name(role, index) for role, index in spec.tasks() if role not in daemons]
+
+
+def _flag_for(field: str) -> str:
+    return _FLAGS.get(re.sub(r"^roles\.\w+\.|\[.*", "", field), field)
 
 
 def _name_for(command: list[str]) -> str:

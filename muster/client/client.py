@@ -61,10 +61,11 @@ class Client:
         return replies.Job.model_validate(self._submit(job, idempotency_key))
 
     def submit_all(
-        self, jobs: Sequence[JobDocument], *, idempotency_key: str | None = None
+        self, jobs: Sequence[JobDocument] | Mapping[str, Any], *, idempotency_key: str | None = None
     ) -> list[replies.Job]:
-        """All of them, or none."""
-        return [replies.Job.model_validate(job) for job in self._submit(list(jobs), idempotency_key)]
+        """All of them, or none. One document may hold several, as a saved `kubectl get` does."""
+        reply = self._submit(jobs if isinstance(jobs, Mapping) else list(jobs), idempotency_key)
+        return list(map(replies.Job.model_validate, _listed(reply)))
 
     def _submit(self, body: object, key: str | None) -> Any:
         headers = {"Idempotency-Key": key or uuid.uuid4().hex}
@@ -78,8 +79,9 @@ class Client:
         """What the next pass would do with it. Nothing is stored."""
         return replies.Preview.model_validate(self._call("POST", "jobs/preview/", job))
 
-    def preview_all(self, jobs: Sequence[JobDocument]) -> list[replies.Preview]:
-        return list(map(replies.Preview.model_validate, self._call("POST", "jobs/preview/", list(jobs))))
+    def preview_all(self, jobs: Sequence[JobDocument] | Mapping[str, Any]) -> list[replies.Preview]:
+        reply = self._call("POST", "jobs/preview/", jobs if isinstance(jobs, Mapping) else list(jobs))
+        return list(map(replies.Preview.model_validate, _listed(reply)))
 
     def job(self, job_id: int, *, explain: bool = True) -> replies.Job:
         """When polling, `explain=False` spares the server a waiting job's estimate and suggestion."""
@@ -302,3 +304,7 @@ def _content_of(response: httpx.Response) -> Any:
     except ValueError:
         raise ApiError(status, f"{response.url} did not answer as Muster does (status {status}).") from None
     raise ApiError(status, error.detail, error.errors)
+
+
+def _listed(reply: Any) -> list[Any]:
+    return reply if isinstance(reply, list) else [reply]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, PlainValidator, TypeAdapter, WithJsonSchema, model_validator
+from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, WithJsonSchema, model_validator
 
 from muster.specs.document import Document, InvalidParts
 from muster.specs.errors import Problem
@@ -21,8 +21,20 @@ from muster.specs.fields import (
     Text,
     TimeLimit,
     at_most_characters,
+    one_or_many,
 )
-from muster.specs.quantities import CPU, GIB, GPU, MEMORY, WHOLE, Resources, as_number, is_device
+from muster.specs.quantities import (
+    CPU,
+    GIB,
+    GPU,
+    MEMORY,
+    WHOLE,
+    Resources,
+    as_number,
+    format_amount,
+    is_device,
+)
+from muster.specs.spark import SPARK, SparkSpec
 
 DEFAULT_SIZE = {CPU: WHOLE, MEMORY: GIB}
 DEFAULT_GRACE = 30
@@ -51,9 +63,11 @@ Command = Annotated[
 class RoleSpec(Document):
     replicas: PositiveCount = 1
     resources: ResourceMap = {}
+    limits: ResourceMap | None = None
     gpu_model: GpuModels | None = None
     image: Line | None = None
     command: Command | None = None
+    args: list[Text] | None = None
     env: Environment = {}
     restart: Literal["never", "on_failure", "on_signal", "always"] = "never"
     max_restarts: Count = 3
@@ -75,8 +89,24 @@ class RoleSpec(Document):
             raise InvalidParts(Problem("gpu_model", "This role asks for no GPU. Add gpu to its resources."))
         return self
 
+    @model_validator(mode="after")
+    def _limits_make_sense(self) -> Self:
+        for name, most in (self.limits or {}).items():
+            if is_device(name):
+                raise InvalidParts(Problem(f"limits.{name}", "Devices go under resources alone."))
+            if name not in self.resources:
+                raise InvalidParts(
+                    Problem(f"limits.{name}", f"Give its resources the {name} to reserve, too.")
+                )
+            if most < self.resources[name]:
+                message = (
+                    f"This is less than the {format_amount(name, self.resources[name])} that it asks for."
+                )
+                raise InvalidParts(Problem(f"limits.{name}", message))
+        return self
+
     def task_size(self, per_gpu: Resources) -> dict[str, int]:
-        """What one task counts as, before anything that its back end adds."""
+        """As it is declared. `JobSpec.task_size` has the overhead too."""
         gpus = self.resources.get(GPU, 0)
         beside_gpus = {resource: amount * gpus // WHOLE for resource, amount in per_gpu.items() if gpus}
         size = DEFAULT_SIZE | beside_gpus | self.resources
@@ -104,6 +134,7 @@ class JobSpec(Document):
     framework: Line = "generic"
     image: Line | None = None
     command: Command | None = None
+    args: list[Text] | None = None
     env: Environment = {}
     workdir: Line | None = None
     priority: Integer = 0
@@ -113,6 +144,8 @@ class JobSpec(Document):
     preemption: Preemption = "borrowed"
     gang: GangSpec = GangSpec()
     within: Line | None = None
+    wait_for: Annotated[list[Name], Field(min_length=1), BeforeValidator(one_or_many)] | None = None
+    spark: SparkSpec | None = None
     roles: Annotated[dict[Name, RoleSpec], Field(min_length=1)]
     in_place: InPlace | None = Field(None, repr=False)
 
@@ -133,10 +166,20 @@ class JobSpec(Document):
 
     @model_validator(mode="after")
     def _every_role_has_a_command(self) -> Self:
-        if self.command is None and (bare := [name for name, role in self.roles.items() if not role.command]):
-            message = f"This is required: give the job a command, or give one to the role '{bare[0]}'."
-            raise InvalidParts(Problem("command", message))
+        for name, role in self.roles.items():
+            command, args = self._program(name)
+            if command is None and args is None and self.framework.lower() != SPARK:
+                message = f"This is required: give the job a command, or give one to the role '{name}'."
+                raise InvalidParts(Problem("command", message))
+            if isinstance(command, str) and args is not None:
+                field = "args" if role.args is None else f"roles.{name}.args"
+                raise InvalidParts(Problem(field, "The command is a string, so write its arguments in it."))
         return self
+
+    def _program(self, name: str) -> tuple[str | list[str] | None, list[str] | None]:
+        """A role with a command of its own does not take the job's arguments."""
+        role = self.roles[name]
+        return role.command or self.command, role.args if role.command or role.args is not None else self.args
 
     @property
     def task_count(self) -> int:
@@ -147,9 +190,24 @@ class JobSpec(Document):
         return ((name, index) for name, role in self.roles.items() for index in range(role.replicas))
 
     def argv(self, role: str) -> list[str]:
-        command = self.roles[role].command or self.command
-        assert command is not None
-        return ["/bin/sh", "-c", command] if isinstance(command, str) else command
+        command, args = self._program(role)
+        return ["/bin/sh", "-c", command] if isinstance(command, str) else [*(command or ()), *(args or ())]
+
+    def runs_entry_point(self, role: str) -> bool:
+        """Whether its `argv` goes to the image's own program."""
+        return self._program(role)[0] is None and not self.spark
+
+    def task_size(self, role: str, per_gpu: Resources) -> dict[str, int]:
+        """What one task counts as, before anything that its back end adds."""
+        size = self.roles[role].task_size(per_gpu)
+        return size | {MEMORY: self.spark.memory(role, size[MEMORY])} if self.spark else size
+
+    def task_limits(self, role: str, per_gpu: Resources) -> dict[str, int]:
+        """For back ends that enforce them."""
+        size, declared = self.task_size(role, per_gpu), self.roles[role]
+        limits = declared.resources if declared.limits is None else declared.limits
+        named = {name: max(limits[name], size[name]) for name in limits if name in size}
+        return named | {kind: amount for kind, amount in size.items() if is_device(kind)}
 
 
 class JobChanges(Document):

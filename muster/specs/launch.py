@@ -41,12 +41,21 @@ class Gang:
     job_id: int
     attempt: int
     members: Sequence[Member]
+    secret: str = field(default="", repr=False)
+    """For its tasks to know each other by."""
+    renumbers_devices: bool = False
+    """Each task sees only its own devices, numbered from 0."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class TaskLaunch:
     member: Member
     argv: Sequence[str]
+    declared: Sequence[str] | None = None
+    """The job's own words, before its framework wrapped them."""
+    runs_until_stopped: bool = False
+    to_entry_point: bool = False
+    """`argv` are the arguments of the image's own program. Only if the submitter `runs_images`."""
     env: Mapping[str, str] = field(default_factory=dict)
     default_env: Mapping[str, str] = field(default_factory=dict)
     """Applies only where nothing else sets the variable, the cluster included."""

@@ -6,7 +6,7 @@ from typing import Any
 from muster.specs.durations import format_duration, parse_duration
 from muster.specs.quantities import MEMORY, format_bytes, parse_bytes
 
-_AMOUNTS = ("resources", "guaranteed", "max", "user_max")
+_AMOUNTS = ("resources", "limits", "guaranteed", "max", "user_max")
 _DURATIONS = (
     "time_limit",
     "grace",

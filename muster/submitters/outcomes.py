@@ -28,6 +28,8 @@ class Cause(StrEnum):
     """It ended, or can no longer be watched, through no fault of its own."""
     TURNED_AWAY = "turned_away"
     """Its node would not take it. Another node, or a later try, may."""
+    WITHDRAWN = "withdrawn"
+    """Someone has taken the whole job away on the back end, so it is cancelled."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,6 +20,7 @@ from muster.submitters.outcomes import Cause, Exit, Refused, TurnedAway, Unreach
 from muster.submitters.readings import DeviceReading, Readings, TaskReading
 
 __all__ = [
+    "Arrival",
     "Cause",
     "Context",
     "Demand",
@@ -63,6 +64,19 @@ class Origin:
     pod_defaults: Sequence[Mapping[str, Any]] = ()
     """From the top of the tree down."""
     pod_allow: frozenset[str] = frozenset()
+    arrival: str = ""
+    """The id of the `Arrival` that the job was made from, if it was."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Arrival:
+    """A job that someone has declared on the back end, where it waits for Muster."""
+
+    id: str
+    owner: str
+    queue: str
+    document: Any = None
+    """In any format that Muster reads. None once it has been answered."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,6 +164,8 @@ class Submitter(ABC):
     simulated: ClassVar[bool] = False
     shares_devices: ClassVar[bool] = False
     """Whether several tasks can be given one device, so that a job may ask for part of one."""
+    runs_images: ClassVar[bool] = False
+    """Whether a job may leave its command to its image."""
     picks_devices: ClassVar[bool] = False
     """The back end chooses each task's devices, so addresses only count them. It reads its own exporters."""
     lags: ClassVar[bool] = False
@@ -166,7 +182,7 @@ class Submitter(ABC):
     def tailor(self, spec: JobSpec, origin: Origin) -> Tailoring:
         """It may ask the back end, but has to answer without it. Raises a `Refusal`."""
         return Tailoring(
-            sizes={name: role.task_size(self.settings.per_gpu) for name, role in spec.roles.items()},
+            sizes={name: spec.task_size(name, self.settings.per_gpu) for name in spec.roles},
             notes=[
                 f"roles.{name}.pod_template is ignored: the cluster {self.settings.name} is not Kubernetes."
                 for name, role in spec.roles.items()
@@ -225,6 +241,13 @@ class Submitter(ABC):
     def provisioned(self) -> Mapping[int, int] | None:
         """For how many tasks of each job nodes are being asked. It only reads. None if it cannot ask."""
         return None
+
+    def arrivals(self, *, fresh: bool = False) -> Sequence[Arrival] | None:
+        """It only reads. A waiting job whose arrival is not listed is cancelled. None if it takes none."""
+        return None
+
+    def answer(self, arrival: str, words: str) -> None:
+        """Tell whoever declared it what became of it."""
 
     def usage(self) -> Readings:
         """What devices and tasks use now. It is called every few seconds, apart from `observe`."""

@@ -68,9 +68,15 @@ class _Run:
         return None
 
 
-def _act_out(argv: Sequence[str], now: float) -> tuple[float, int, str]:
+def _script_of(task: TaskLaunch) -> str:
+    argv = task.argv if task.declared is None else task.declared
+    if task.runs_until_stopped:
+        return "sleep infinity"
+    return argv[2] if len(argv) > 2 and argv[1] == "-c" else " ".join(argv)
+
+
+def _act_out(script: str, now: float) -> tuple[float, int, str]:
     """When the command would end, its exit code, and its timed lines of output."""
-    script = argv[2] if len(argv) > 2 and argv[1] == "-c" else " ".join(argv)
     lines, code = [], 0
     for statement in re.split(r";|&&|\n", script):
         word, _, rest = " ".join(statement.split()).partition(" ")
@@ -88,7 +94,7 @@ def _act_out(argv: Sequence[str], now: float) -> tuple[float, int, str]:
 class SimulatedSubmitter(Submitter):
     settings_model = DeclaredClusterSpec
     simulated = True
-    shares_devices = True
+    shares_devices = runs_images = True
 
     def __init__(self, settings: DeclaredClusterSpec, context: Context) -> None:
         super().__init__(settings, context)
@@ -130,7 +136,7 @@ class SimulatedSubmitter(Submitter):
                 "INSERT OR IGNORE INTO runs SELECT ?, ?, ?, ?, ?, ?, ? "
                 "WHERE NOT EXISTS (SELECT 1 FROM stops WHERE key = ?)",
                 [
-                    (key, task.member.name, task.member.run, now, *_act_out(task.argv, now), key)
+                    (key, task.member.name, task.member.run, now, *_act_out(_script_of(task), now), key)
                     for task in tasks
                 ],
             )

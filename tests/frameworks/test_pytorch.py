@@ -1,47 +1,21 @@
 """Real torch.distributed on CPU, through `muster up` and `muster run`."""
 
 import json
-import os
 import re
-import subprocess
-from pathlib import Path
 
 import pytest
 
-from tests.documents import cluster
-from tests.process import Server
+from tests.frameworks.real import EXAMPLES, environment_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "pytorch"
+EXAMPLE = EXAMPLES / "pytorch"
 
 
-@pytest.fixture(scope="module")
-def python(needs):
-    return needs(os.environ.get("TORCH_PYTHON"), "Set TORCH_PYTHON to a Python that has torch.")
-
-
-@pytest.fixture(scope="module")
-def muster(python, tmp_path_factory):
-    """The CLI, with it and its server in a network of their own: torch listens on every interface."""
-    folder = tmp_path_factory.mktemp("torch")
-    as_root = [] if os.getuid() == 0 else ["--map-root-user"]
-    holder = ["unshare", "--net", *as_root, "sh", "-c", "ip link set lo up && echo up && exec cat"]
-    with subprocess.Popen(holder, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as network:
-        assert network.stdout.readline() == b"up\n"
-        enter = [
-            "nsenter",
-            f"--target={network.pid}",
-            "--net",
-            *(["--user", "--preserve-credentials"] * bool(as_root)),
-        ]
-        env = {
-            "PATH": f"{Path(python).parent}:{os.environ['PATH']}",
-            "OMP_NUM_THREADS": "1",
-            "CUDA_VISIBLE_DEVICES": "",
-        }
-        with Server(folder, cluster("local"), wrapper=enter, env=env) as server:
-            yield server.start()
+@pytest.fixture(autouse=True)
+def with_torch(muster, monkeypatch):
+    for name, value in environment_of("pytorch").items():
+        monkeypatch.setitem(muster.env, name, value)
 
 
 def assert_trained_together(output, ranks):
@@ -69,7 +43,7 @@ def test_torchrun_starts_one_process_for_each_gpu(muster):
 
 def test_two_jobs_with_a_master_share_the_machine(muster):
     job = {"name": "ddp", "framework": "pytorch", "workdir": str(EXAMPLE), "command": "python train.py"}
-    jobs = json.dumps([job | {"roles": {"master": {}, "worker": {}}}] * 2)
+    jobs = json.dumps([job | {"roles": {"master": {}, "worker": {}}, "env": environment_of("pytorch")}] * 2)
     ids = [one["id"] for one in json.loads(muster.cli("apply", "-f", "-", "--json", stdin=jobs).stdout)]
     muster.cli("wait", *ids)
     for job_id in ids:

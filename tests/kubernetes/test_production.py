@@ -1,6 +1,5 @@
 """The whole: production's processes, the chart's permissions, real kubelets, torch and a browser."""
 
-import os
 import subprocess
 from pathlib import Path
 
@@ -8,6 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.dashboard.browser import open_page, without_reloading
+from tests.frameworks.real import python_with
 from tests.frameworks.test_pytorch import EXAMPLE, assert_trained_together
 from tests.kubernetes.lab import IMAGE, small
 from tests.production import Production
@@ -30,9 +30,9 @@ def with_python(python):
 
 
 def test_a_pytorch_gang_trains_across_two_nodes_while_a_browser_watches(
-    needs, lab, kubelets, real_cluster, page, tmp_path
+    lab, kubelets, real_cluster, page, tmp_path
 ):
-    python = needs(os.environ.get("TORCH_PYTHON"), "Set TORCH_PYTHON to a Python that has torch.")
+    python = python_with("pytorch")
     code = {"train.py": (EXAMPLE / "train.py").read_text()}
     lab.create(lab.path("configmaps"), {"metadata": {"name": "code"}, "data": code})
     with Production(tmp_path, real_cluster()) as muster:

@@ -25,6 +25,8 @@ cluster:
   name: kubernetes
   helper_image: busybox:1.37
   node_selector: {}
+  # [spark-operator] runs Spark jobs through that operator, and gives Muster the rights to its applications.
+  plugins: []
 # More entries of the clusters file.
 extraClusters: []
 

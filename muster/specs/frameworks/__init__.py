@@ -1,59 +1,101 @@
-"""Frameworks, and the two things done with one: preparing a job and rendering an attempt."""
+"""Frameworks, and what is done with one: preparing a job, rendering an attempt, and judging it."""
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from muster.specs.errors import Malformed, quoted, suggest
-from muster.specs.frameworks.base import Framework
+from muster.specs.frameworks.base import Framework, Peers, tasks_of
+from muster.specs.frameworks.jax import Jax
+from muster.specs.frameworks.mxnet import MXNet
 from muster.specs.frameworks.pytorch import PyTorch
+from muster.specs.frameworks.spark import Spark
+from muster.specs.frameworks.tensorflow import TensorFlow
+from muster.specs.frameworks.xgboost import XGBoost
 from muster.specs.job import JobSpec, task_name
 from muster.specs.launch import Address, Gang, Launch, Member, TaskLaunch
 from muster.specs.quantities import GPU
+from muster.specs.spark import SPARK
 
-FRAMEWORKS: Mapping[str, Framework] = {"generic": Framework(), "pytorch": PyTorch()}
-_NOT_YET = ("tensorflow", "mxnet", "jax", "xgboost", "spark")
-_OWNED_BY_MUSTER = frozenset(
+__all__ = ["FRAMEWORKS", "OWNED_BY_MUSTER", "Framework", "deciding_tasks", "prepare", "render"]
+
+FRAMEWORKS: Mapping[str, Framework] = {
+    one.name: one() for one in (Framework, PyTorch, TensorFlow, MXNet, Jax, XGBoost, Spark)
+}
+OWNED_BY_MUSTER = frozenset(
     {"MUSTER_JOB_ID", "MUSTER_ATTEMPT", "MUSTER_ROLE", "MUSTER_INDEX", "MUSTER_HOSTS", "MUSTER_DEVICES"}
     | {"CUDA_VISIBLE_DEVICES"}
 )
 
 
-def prepare(spec: JobSpec) -> tuple[JobSpec, list[str]]:
-    """The job as it will be stored, with notes on what was dropped from it."""
-    name = spec.framework.lower()
-    if name in _NOT_YET:
-        raise Malformed.at("framework", f"{name} is not supported yet. Use {' or '.join(FRAMEWORKS)}.")
-    if name not in FRAMEWORKS:
+def _framework_named(typed: str) -> Framework:
+    if (name := typed.lower()) not in FRAMEWORKS:
         raise Malformed.at("framework", f"There is no framework {quoted(name)}. {suggest(name, FRAMEWORKS)}")
-    spec = FRAMEWORKS[name].check(spec)
-    owned = _OWNED_BY_MUSTER | FRAMEWORKS[name].owned_variables
-    notes: list[str] = []
+    return FRAMEWORKS[name]
 
-    def without_owned(env: Mapping[str, str], field: str) -> dict[str, str]:
-        notes.extend(
-            f"{field}.{key} was dropped: Muster sets it for each task." for key in env if key in owned
-        )
+
+def prepare(typed: JobSpec) -> tuple[JobSpec, list[str]]:
+    """The job as it will be stored, with notes on what was dropped from it or added."""
+    framework = _framework_named(typed.framework)
+    if typed.spark and framework.name != SPARK:
+        raise Malformed.at("spark", f"This is for a job with framework: {SPARK}.")
+    spec, owned = framework.check(typed), OWNED_BY_MUSTER | framework.owned_variables
+
+    def without_owned(env: Mapping[str, str]) -> dict[str, str]:
         return {key: value for key, value in env.items() if key not in owned}
 
-    env = without_owned(spec.env, "env")
-    roles = {
-        role_name: role.model_copy(update={"env": without_owned(role.env, f"roles.{role_name}.env")})
-        for role_name, role in spec.roles.items()
+    changes = {
+        "framework": framework.name,
+        "env": without_owned(spec.env),
+        "roles": {
+            name: role.model_copy(update={"env": without_owned(role.env)})
+            for name, role in spec.roles.items()
+        },
+        "wait_for": spec.wait_for and list(_awaited_roles(spec, framework)),
     }
-    return spec.model_copy(update={"framework": name, "env": env, "roles": roles}), notes
+    return spec.model_copy(update=changes), list(_notes(typed, spec, framework))
+
+
+def _awaited_roles(spec: JobSpec, framework: Framework) -> Iterator[str]:
+    for typed in spec.wait_for or ():
+        if (role := framework.role_named(typed)) not in spec.roles:
+            raise Malformed.at(
+                "wait_for", f"The job has no role {quoted(typed)}. {suggest(role, spec.roles)}"
+            )
+        yield role
+
+
+def _notes(typed: JobSpec, spec: JobSpec, framework: Framework) -> Iterator[str]:
+    owned = OWNED_BY_MUSTER | framework.owned_variables
+    for field, env in {"env": typed.env, **{f"roles.{n}.env": r.env for n, r in typed.roles.items()}}.items():
+        yield from (
+            f"{field}.{key} was dropped: Muster sets it for each task." for key in env if key in owned
+        )
+    if typed.spark and spec.spark:
+        for key in (key for key in typed.spark.conf if key not in spec.spark.conf):
+            yield f"spark.conf.{key} was dropped: Muster sets it, and keeps the executors at their number."
+    for role in spec.roles.keys() - map(framework.role_named, typed.roles):
+        yield f"It has no {role}, so one was added."
+
+
+def deciding_tasks(spec: JobSpec) -> set[str]:
+    """The job succeeds once each of these has exited 0."""
+    return (
+        tasks_of(spec, *spec.wait_for) if spec.wait_for else FRAMEWORKS[spec.framework].deciding_tasks(spec)
+    )
 
 
 def render(spec: JobSpec, gang: Gang, addresses: Mapping[str, Address]) -> Launch:
     framework = FRAMEWORKS[spec.framework]
-    peers: defaultdict[str, list[Address]] = defaultdict(list)
+    by_role: defaultdict[str, list[Address]] = defaultdict(list)
     for role, index in spec.tasks():
-        peers[role].append(addresses[task_name(role, index)])
-    hosts = json.dumps({role: list(map(str, members)) for role, members in peers.items()})
+        by_role[role].append(addresses[task_name(role, index)])
+    hosts = json.dumps({role: list(map(str, members)) for role, members in by_role.items()})
+    peers = Peers(spec, gang, dict(by_role))
 
     def task(member: Member) -> TaskLaunch:
         role = spec.roles[member.role]
-        offered = framework.environment(spec, member, peers)
+        offered = {name: str(value) for name, value in framework.environment(member, peers).items()}
         owned = {name: value for name, value in offered.items() if name in framework.owned_variables}
         identity = {
             "MUSTER_JOB_ID": str(gang.job_id),
@@ -66,7 +108,10 @@ def render(spec: JobSpec, gang: Gang, addresses: Mapping[str, Address]) -> Launc
         }
         return TaskLaunch(
             member=member,
-            argv=spec.argv(member.role),
+            argv=framework.argv(spec, member.role),
+            declared=spec.argv(member.role),
+            runs_until_stopped=member.role in framework.runs_itself,
+            to_entry_point=spec.runs_entry_point(member.role),
             env=spec.env | role.env | owned | identity,
             # Python would otherwise hold back its output, and the log would not be live.
             default_env={"PYTHONUNBUFFERED": "1"} | offered,

@@ -1,26 +1,105 @@
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import ClassVar
 
-from muster.specs.job import JobSpec
-from muster.specs.launch import Address, Member
+from muster.specs.errors import Malformed, Problem, suggest
+from muster.specs.job import JobSpec, RoleSpec, task_name
+from muster.specs.launch import Address, Gang, Member
+
+LOOPBACK = "127.0.0.1"
+WORKER = "worker"
+
+
+@dataclass(frozen=True)
+class Peers:
+    """An attempt, as each of its tasks sees it."""
+
+    spec: JobSpec
+    gang: Gang
+    addresses: Mapping[str, Sequence[Address]]
+    """By role, in the order of the indexes."""
+
+    @property
+    def on_one_machine(self) -> bool:
+        return next(iter(self.addresses.values()))[0].host == LOOPBACK
 
 
 class Framework:
     """What a kind of job needs from its tasks. Pure, and blind to back ends. As it is, `generic`."""
 
+    name: ClassVar[str] = "generic"
+    roles: ClassVar[Sequence[str]] = ()
+    """In their order. With none, any name will do."""
+    aliases: ClassVar[Mapping[str, str]] = {}
+    singles: ClassVar[Sequence[str]] = ()
+    """Roles that have one task."""
+    needs: ClassVar[Sequence[Sequence[str]]] = ()
+    """A job has at least one role of each of these."""
+    companions: ClassVar[Sequence[str]] = ()
+    """Roles that `muster run` adds to the workers."""
+    daemons: ClassVar[Sequence[str]] = ()
+    """Roles whose output `muster run` does not show."""
+    runs_itself: ClassVar[Sequence[str]] = ()
+    """Roles that run the framework's own program until they are stopped."""
     owned_variables: ClassVar[frozenset[str]] = frozenset()
     """Variables that a job's `env` cannot change."""
 
-    def check(self, spec: JobSpec) -> JobSpec:
-        """The job with its roles named and ordered as the framework has them. Raises `Malformed`."""
-        return spec
+    def role_named(self, typed: str) -> str:
+        return self.aliases.get(typed.lower(), typed.lower()) if self.roles else typed
 
-    def environment(
-        self, spec: JobSpec, member: Member, peers: Mapping[str, Sequence[Address]]
-    ) -> dict[str, str]:
-        """The task's variables. Those outside `owned_variables` are defaults."""
+    def check(self, spec: JobSpec) -> JobSpec:
+        """With its roles named, ordered and completed as the framework has them. Raises `Malformed`."""
+        if not self.roles:
+            return spec
+        roles: dict[str, RoleSpec] = {}
+        problems = []
+        for typed, role in spec.roles.items():
+            name, field = self.role_named(typed), f"roles.{typed}"
+            if name not in self.roles:
+                problems.append(
+                    Problem(field, f"A {self.name} job has no such role. {suggest(name, self.roles)}")
+                )
+            elif name in roles:
+                problems.append(Problem(field, f"The role '{name}' is given twice. Keep one."))
+            elif name in self.singles and role.replicas != 1:
+                problems.append(Problem(f"{field}.replicas", f"A {self.name} job has only one {name}."))
+            else:
+                problems += (Problem(f"{field}.{key}", why) for key, why in self.faults_of(name, role, roles))
+            roles[name] = role
+        lacking = (
+            " or ".join(f"'{one}'" for one in some) for some in self.needs if roles.keys().isdisjoint(some)
+        )
+        if problems := problems or [
+            Problem("roles", f"A {self.name} job needs the role {one}.") for one in lacking
+        ]:
+            raise Malformed(*(Problem(one.field.rstrip("."), one.message) for one in problems))
+        roles = self.helpers(roles) | roles
+        return spec.model_copy(update={"roles": {name: roles[name] for name in self.roles if name in roles}})
+
+    def faults_of(self, name: str, role: RoleSpec, earlier: Mapping[str, RoleSpec]) -> list[tuple[str, str]]:
+        """Each with the role's key that is at fault."""
+        return []
+
+    def helpers(self, roles: Mapping[str, RoleSpec]) -> dict[str, RoleSpec]:
+        """Roles to add where the job has left them out."""
         return {}
 
-    def deciding_roles(self, spec: JobSpec) -> set[str]:
-        """The job succeeds once every task of these roles has exited 0."""
-        return set(spec.roles)
+    def roles_for(self, workers: int) -> dict[str, int]:
+        """The replicas of the roles that do the work of so many workers."""
+        return {WORKER: workers}
+
+    def environment(self, member: Member, peers: Peers) -> Mapping[str, object]:
+        """The task's variables. Those outside `owned_variables` are defaults."""
+        # As an indexed Job of Kubernetes has it.
+        return {"JOB_COMPLETION_INDEX": member.index}
+
+    def argv(self, spec: JobSpec, role: str) -> list[str]:
+        return spec.argv(role)
+
+    def deciding_tasks(self, spec: JobSpec) -> set[str]:
+        """The job succeeds once each of these has exited 0, unless it has a `wait_for`."""
+        return tasks_of(spec, *spec.roles)
+
+
+def tasks_of(spec: JobSpec, *roles: str) -> set[str]:
+    return {task_name(role, index) for role, index in spec.tasks() if role in roles}

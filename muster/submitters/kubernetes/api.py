@@ -24,6 +24,10 @@ CONNECTIONS_KEPT = 4096
 Object = dict[str, Any]
 Query = Mapping[str, str | int]
 
+_GROUPS = {
+    "leases": "/apis/coordination.k8s.io/v1",
+    "sparkapplications": "/apis/sparkoperator.k8s.io/v1beta2",
+}
 _FORBIDDEN = re.compile(r'User "(.*)" cannot (\w+) resource "(.*?)"(?:.* in the namespace "(.*)")?')
 
 
@@ -41,7 +45,7 @@ class Rejected(Exception):
 
 
 def path_of(kind: str, namespace: str = "", name: str = "") -> str:
-    group = "/apis/coordination.k8s.io/v1" if kind == "leases" else "/api/v1"
+    group = _GROUPS.get(kind, "/api/v1")
     return "/".join(filter(None, [group, namespace and f"namespaces/{namespace}", kind, name]))
 
 
@@ -102,7 +106,9 @@ class Api:
     ) -> Iterator[BaseHTTPResponse]:
         """`patience` is the longest silence."""
         api = self._connected()
-        kind = "application/strategic-merge-patch+json" if method == "PATCH" else "application/json"
+        # A custom resource takes no strategic merge.
+        merge = "merge" if path.startswith(_GROUPS["sparkapplications"]) else "strategic-merge"
+        kind = f"application/{merge}-patch+json" if method == "PATCH" else "application/json"
         _, url, headers, *_ = api.param_serialize(
             method,
             path,

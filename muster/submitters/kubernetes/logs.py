@@ -11,7 +11,6 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from typing import NamedTuple, Self
 
-from muster.specs.pod_templates import MAIN
 from muster.specs.quantities import MIB
 from muster.submitters.kubernetes.api import ANSWER_SECONDS, Api, Rejected, lines
 from muster.submitters.kubernetes.pods import Pod
@@ -146,7 +145,7 @@ class _Tail:
 
     def _read(self, pod: Pod) -> bool:
         """False if the node no longer has the log."""
-        query = {"container": MAIN, "timestamps": "true", "follow": str(not pod.log_is_over).lower()}
+        query = {"container": pod.main, "timestamps": "true", "follow": str(not pod.log_is_over).lower()}
         if self.end.stamp:
             since = datetime.fromtimestamp(self.end.stamp // NANO - OVERLAP_SECONDS, UTC)
             query["sinceTime"] = f"{since:%FT%TZ}"

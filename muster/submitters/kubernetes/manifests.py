@@ -7,13 +7,13 @@ from copy import deepcopy
 from math import ceil
 
 from muster.specs.launch import Address, Gang, Launch, TaskLaunch
-from muster.specs.node_rules import NODE_NAME, Requirement
+from muster.specs.node_rules import NODE_NAME
 from muster.specs.pod_templates import MAIN, SIDES, Template, containers_of
 from muster.specs.quantities import CPU, GPU, MEMORY
 from muster.submitters.kubernetes import gate, names
 from muster.submitters.kubernetes.allowlist import GPU_VISIBILITY
 from muster.submitters.kubernetes.api import Object
-from muster.submitters.kubernetes.rules import PASSING_TAINTS, as_affinity, equal_to
+from muster.submitters.kubernetes.rules import PASSING_TAINTS, REQUIRED
 from muster.submitters.kubernetes.settings import KubernetesSettings
 
 FIRST_PORT, PORTS = 20_000, 10_000
@@ -150,7 +150,7 @@ def task_pod(
     gang, member = launch.gang, task.member
     few = len(gang.members) <= MOST_PEERS_AWAITED
     peers = [hosts[one.name].host for one in gang.members if few or one.index == 0] if len(hosts) > 1 else []
-    pod = unpinned_pod(template, settings, peers, pull=bool(peers) and task.argv[0] == SHELL)
+    pod = unpinned_pod(template, settings, peers, pull=bool(peers) and _needs_shell(task))
     seat = {
         "task": member.name,
         "run": member.run,
@@ -167,23 +167,35 @@ def task_pod(
         "subdomain": names.gang_name(gang.key),
         "terminationGracePeriodSeconds": ceil(launch.grace),
         # With spec.nodeName a full node would fail the pod. The plan has honoured its other affinities.
-        "affinity": as_affinity([Requirement("", (equal_to({NODE_NAME: member.node}),))]),
+        "affinity": pinned(member.node, {}),
     }
     main = main_of(pod["spec"])
     main |= {
-        "command": list(map(gate.literal, _command(task))),
-        "env": _environment(task, main.get("env", ())),
+        "args" if task.to_entry_point else "command": list(map(gate.literal, _command(task))),
+        "env": environment(task, main.get("env", ())),
     }
     if task.workdir:
         main["workingDir"] = task.workdir
     return pod
 
 
+def pinned(node: str, affinity: Object) -> Object:
+    """The required part of an affinity, narrowed to one node."""
+    terms = affinity.get("nodeAffinity", {}).get(REQUIRED, {}).get("nodeSelectorTerms") or [{}]
+    pin = {"key": NODE_NAME, "operator": "In", "values": [node]}
+    narrowed = [term | {"matchFields": [*term.get("matchFields", ()), pin]} for term in terms]
+    return {"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": narrowed}}}
+
+
+def _needs_shell(task: TaskLaunch) -> bool:
+    return not task.to_entry_point and task.argv[0] == SHELL
+
+
 def _command(task: TaskLaunch) -> Sequence[str]:
-    return [SHELL, "-c", _AS_INIT, "muster", *task.argv] if task.argv[0] == SHELL else task.argv
+    return [SHELL, "-c", _AS_INIT, "muster", *task.argv] if _needs_shell(task) else task.argv
 
 
-def _environment(task: TaskLaunch, from_template: Sequence[Object]) -> list[Object]:
+def environment(task: TaskLaunch, from_template: Sequence[Object]) -> list[Object]:
     # The kubelet picks the devices, and the container sees only those.
     left_out = {"MUSTER_DEVICES", GPU_VISIBILITY, *(["CUDA_VISIBLE_DEVICES"] if task.member.devices else [])}
 

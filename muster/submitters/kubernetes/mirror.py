@@ -34,7 +34,17 @@ def _version(raw: Object) -> int:
 class Mirror(Generic[T]):
     """`digest` reduces an object to what is kept of it, given what was before. It runs while in use."""
 
-    def __init__(self, api: Api, path: str, query: Query, digest: Callable[[Object, T | None], T]) -> None:
+    def __init__(
+        self,
+        api: Api,
+        path: str,
+        query: Query,
+        digest: Callable[[Object, T | None], T],
+        *,
+        may_be_unknown: bool = False,
+    ) -> None:
+        """A kind that `may_be_unknown` to the server has no objects then."""
+        self._may_be_unknown = may_be_unknown
         self._api, self._path, self._query, self._digest = api, path, query, digest
         self._items: dict[str, T] = {}
         self._version, self._read_at = 0, 0.0
@@ -110,7 +120,10 @@ class Mirror(Generic[T]):
                 if not isinstance(error, Unreachable | Rejected):
                     logger.exception("Following %s failed.", self._path)
                 with self._state:
-                    self._listed, self._fault = False, str(error) or repr(error)
+                    if self._may_be_unknown and isinstance(error, Rejected) and error.status == 404:
+                        self._listed, self._fault, self._items = True, "", {}
+                    else:
+                        self._listed, self._fault = False, str(error) or repr(error)
                     self._announce()
             with self._state:
                 self._state.wait_for(lambda: self._closed, RETRY_SECONDS)

@@ -15,6 +15,8 @@ PLACEHOLDER = f"{OWN_PREFIX}/placeholder-for"
 HOUR = f"{OWN_PREFIX}/hour"
 
 SEAT = f"{OWN_PREFIX}/seat"
+MAIN_CONTAINER = f"{OWN_PREFIX}/main"
+"""On a pod that someone else makes for Muster, and whose container has another name."""
 RELEASED = f"{OWN_PREFIX}/released"
 ONCE_PEERS_RESOLVE, AT_ONCE = "once-peers-resolve", "at-once"
 DELETED = f"{OWN_PREFIX}/deleted"

@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from muster.specs.pod_templates import MAIN
 from muster.specs.quantities import Resources
 from muster.submitters.kubernetes import names
 from muster.submitters.kubernetes.amounts import Names, pod_size
@@ -35,6 +36,8 @@ class Pod:
     """Its task has exited, and a sidecar runs on."""
     unschedulable: str = ""
     unschedulable_since: float = 0
+    spark_role: str = ""
+    main: str = MAIN
     has_log: bool = False
     log_is_over: bool = False
 
@@ -83,6 +86,8 @@ def digest(raw: Object, before: Pod | None, resources: Names) -> Pod:
         unschedulable_since=before.unschedulable_since
         if before and before.unschedulable
         else time.monotonic(),
+        spark_role=labels.get("spark-role", ""),
+        main=status.main_name,
         has_log=bool(status.main.keys() - {"waiting"}),
         log_is_over=status.gone or "terminated" in status.main,
     )

@@ -1,12 +1,12 @@
 """The keys of a Kubernetes cluster."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, field_validator
+from pydantic import AfterValidator, BeforeValidator, field_validator, model_validator
 
 from muster.specs.clusters import ClusterSpec
-from muster.specs.document import InvalidParts
-from muster.specs.errors import Malformed
+from muster.specs.document import Document, InvalidParts
+from muster.specs.errors import Malformed, Problem
 from muster.specs.fields import Line, Namespace, PodTemplate, Text, matching, one_or_many
 from muster.specs.pod_templates import typed_template
 from muster.specs.quantities import CPU, GPU, MEMORY, is_device, parse_resource_name
@@ -24,9 +24,14 @@ def _device_kind(typed: str) -> str:
     return kind
 
 
-class KubernetesSettings(ClusterSpec):
-    not_yet = {**ClusterSpec.not_yet, "plugins": "The spark-operator plugin"}
+class SparkNamespace(Document):
+    """Whose the SparkApplications are that people make there with kubectl."""
 
+    queue: Line
+    owner: Line
+
+
+class KubernetesSettings(ClusterSpec):
     kubeconfig: Line | None = None
     context: Line | None = None
     namespace: Namespace = "default"
@@ -37,6 +42,14 @@ class KubernetesSettings(ClusterSpec):
     gpu_model_label: _Key = "nvidia.com/gpu.product"
     gpu_models: Annotated[list[_Value], BeforeValidator(one_or_many)] = []
     dcgm_pods: dict[_Key, _Value] = {}
+    plugins: Annotated[list[Literal["spark-operator"]], BeforeValidator(one_or_many)] = []
+    spark_namespaces: dict[Namespace, SparkNamespace] = {}
+
+    @model_validator(mode="after")
+    def _namespaces_have_their_plugin(self) -> Self:
+        if self.spark_namespaces and "spark-operator" not in self.plugins:
+            raise InvalidParts(Problem("spark_namespaces", "This needs plugins: [spark-operator]."))
+        return self
 
     @field_validator("pod_defaults")
     @classmethod

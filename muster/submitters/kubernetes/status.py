@@ -40,10 +40,11 @@ class Status:
     def __init__(self, pod: Object) -> None:
         self._pod, self._meta, self._status = pod, pod["metadata"], pod.get("status", {})
         self.annotations = self._meta.get("annotations", {})
+        self.main_name = self.annotations.get(names.MAIN_CONTAINER, MAIN)
         self._steps = {one["name"]: one["state"] for one in self._status.get("initContainerStatuses", ())}
         self._containers = {one["name"]: one["state"] for one in self._status.get("containerStatuses", ())}
         self._conditions = {one["type"]: one for one in self._status.get("conditions", ())}
-        self._phase, self.main = self._status.get("phase"), self._containers.get(MAIN, {})
+        self._phase, self.main = self._status.get("phase"), self._containers.get(self.main_name, {})
         self._ended = self._phase in ("Succeeded", "Failed")
         # With no grace left, only Muster's finalizer keeps the object.
         self.gone = self._ended or self._meta.get("deletionGracePeriodSeconds") == 0
@@ -56,7 +57,7 @@ class Status:
         return _seconds(self._status.get("startTime"))
 
     def admitted(self) -> bool:
-        waits = not self._steps or "waiting" not in self._steps.get(names.GATE, {"waiting": {}})
+        waits = names.GATE not in self._steps or "waiting" not in self._steps.get(names.GATE, {"waiting": {}})
         return self._phase in ("Running", "Succeeded") or (waits and "podIP" in self._status)
 
     def unschedulable(self) -> str:
@@ -153,7 +154,7 @@ class Status:
         real_steps = (
             pair for pair in failed_steps if self._spec_of(pair[0]).get("restartPolicy") != "Always"
         )
-        name, state = next(real_steps, (MAIN, self.main))
+        name, state = next(real_steps, (self.main_name, self.main))
         if not (ending := state.get("terminated")):
             if self._phase == "Succeeded":
                 return Exit(cause=Cause.EXITED, at=at, code=0)
@@ -168,7 +169,7 @@ class Status:
             return Exit(cause=Cause.REFUSED, at=at, message=why)
         if reason in ("Unknown", "ContainerStatusUnknown"):
             return Exit(cause=Cause.LOST, at=at, message="its node lost track of it, as after a restart")
-        how = "" if name == MAIN else f"failed in the init step {name}"
+        how = "" if name == self.main_name else f"failed in the init step {name}"
         # A child that is killed gives the same reason, though the task may go on and succeed.
         if reason == "OOMKilled" and code:
             limit = amounts(self._spec_of(name).get("resources", {}).get("limits", {}), {MEMORY: MEMORY})

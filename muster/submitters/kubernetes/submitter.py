@@ -2,9 +2,9 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from math import ceil
@@ -23,9 +23,12 @@ from muster.submitters.kubernetes.placeholders import placeholder_pods
 from muster.submitters.kubernetes.pods import Pod
 from muster.submitters.kubernetes.refusals import verdict_on
 from muster.submitters.kubernetes.settings import KubernetesSettings
+from muster.submitters.kubernetes.spark_operator.plugin import SparkOperator
+from muster.submitters.kubernetes.spark_operator.reports import task_reports
 from muster.submitters.kubernetes.tailoring import Tailor
 from muster.submitters.kubernetes.tombstones import Tombstones
 from muster.submitters.protocol import (
+    Arrival,
     Context,
     Demand,
     LogPage,
@@ -49,7 +52,7 @@ _LIVE_ON_A_NODE = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"
 
 class KubernetesSubmitter(Submitter):
     settings_model = KubernetesSettings
-    picks_devices = lags = True
+    runs_images = picks_devices = lags = True
     settings: KubernetesSettings
 
     def __init__(self, settings: KubernetesSettings, context: Context) -> None:
@@ -71,6 +74,9 @@ class KubernetesSubmitter(Submitter):
         )
         self._tailor, self._logs = Tailor(api, settings), Logs(api, self._own.get)
         self._tombstones = Tombstones(api, settings.namespace, self.owner)
+        self._spark = (
+            SparkOperator(api, settings, self.owner) if "spark-operator" in settings.plugins else None
+        )
         self._changed_here: set[str] = set()
         self._runs: Mapping[tuple[str, str], list[Pod]] = {}
 
@@ -78,7 +84,8 @@ class KubernetesSubmitter(Submitter):
         return pods.digest(raw, before, self.settings.resources)
 
     def tailor(self, spec: JobSpec, origin: Origin) -> Tailoring:
-        return self._tailor.tailor(spec, origin)
+        tailoring = self._tailor.tailor(spec, origin)
+        return self._spark.tailor(spec, origin, tailoring) if self._spark else tailoring
 
     def revise(self, tailoring: Tailoring) -> Tailoring:
         """A volume may have been bound to a zone since."""
@@ -110,17 +117,23 @@ class KubernetesSubmitter(Submitter):
             runs[pod.key, pod.task].append(pod)
         self._runs = runs
         self._logs.close(only_of_vanished_pods=True)
-        return {
+        listing = {
             key: {
                 task: replace(report, log_end=self._logs.end_of(gang[task]))
                 for task, report in scene.reports(gang).items()
             }
             for key, gang in gangs.by_attempt(own).items()
         }
+        for key, application in self._spark.by_attempt().items() if self._spark else ():
+            its_pods = [pod for pod in own if pod.key == key]
+            listing[key] = task_reports(application, its_pods, listing.get(key, {}))
+        return listing
 
     def catch_up(self, keys: Collection[str]) -> None:
         among = f"{names.KEY} in ({','.join(keys)})" if len(keys) <= MOST_KEYS_NAMED else names.KEY
         self._own.catch_up(partial(self._listed, among), lambda pod: pod.key in keys)
+        if self._spark:
+            self._spark.catch_up(keys)
 
     def wait(self, timeout: float) -> None:
         time.sleep(min(SETTLE_SECONDS, timeout))
@@ -148,7 +161,14 @@ class KubernetesSubmitter(Submitter):
         return dcgm.scrape_sources(sources, dcgm.PodInventory(gpus, holders))
 
     def start(self, launch: Launch, secrets: Mapping[str, str]) -> None:
-        self._create(launch, launch.tasks, secrets, with_service=len(launch.tasks) > 1)
+        if self._spark and launch.details.keys() & {"application", "arrival"}:
+            with self._unless_stopped(launch) as wanted:
+                if wanted:
+                    self._spark.start(launch)
+        elif "arrival" in launch.details:
+            raise Refused("The cluster no longer has the spark-operator plugin.")
+        else:
+            self._create(launch, launch.tasks, secrets, with_service=len(launch.tasks) > 1)
 
     def restart(self, launch: Launch, task: str, secrets: Mapping[str, str]) -> None:
         self._create(
@@ -177,19 +197,28 @@ class KubernetesSubmitter(Submitter):
                 alike = sum(member.role == task.member.role for member in launch.gang.members)
                 raise verdict_on(rejection, namespace, alike) from None
 
+        with self._unless_stopped(launch) as wanted:
+            if wanted:
+                first, uid = tasks[0].member, create(tasks[0])
+                if with_service:
+                    service = manifests.service(
+                        key, self.owner, names.pod_name(key, first.name, first.run), uid
+                    )
+                    self._api.call_unless(409, "POST", path_of("services", namespace), service)
+                _each(create, tasks[1:])
+
+    @contextmanager
+    def _unless_stopped(self, launch: Launch) -> Iterator[bool]:
+        """Around making an attempt's objects. It looks for a stop both before and after."""
+        key = launch.gang.key
         try:
-            if self._tombstones.has(key):
-                return
-            self._clear_the_way(launch.gang.job_id, {task.member.node for task in tasks})
-            first, uid = tasks[0].member, create(tasks[0])
-            if with_service:
-                service = manifests.service(key, self.owner, names.pod_name(key, first.name, first.run), uid)
-                self._api.call_unless(409, "POST", path_of("services", namespace), service)
-            _each(create, tasks[1:])
-            if self._tombstones.has(key):
+            if wanted := not self._tombstones.has(key):
+                self._clear_the_way(launch.gang.job_id, {task.member.node for task in launch.tasks})
+            yield wanted
+            if wanted and self._tombstones.has(key):
                 self.stop(key, 0)
         except Rejected as rejection:
-            raise verdict_on(rejection, namespace, 1) from None
+            raise verdict_on(rejection, launch.details.get("namespace", self.settings.namespace), 1) from None
         finally:
             self._note_change(key)
 
@@ -199,7 +228,11 @@ class KubernetesSubmitter(Submitter):
         return self._tailor.with_task(self._tailor.defaults(Origin()), task.image, task.member.size, {})
 
     def tend(self, key: str) -> None:
-        gang = gangs.by_attempt(self._pods(f"{names.KEY}={key}")).get(key, {})
+        listed = {raw["metadata"]["uid"]: raw for raw in self._listed(f"{names.KEY}={key}")}
+        its_pods = list(map(self._digest, listed.values()))
+        if self._spark and any(pod.spark_role for pod in its_pods) and not self._tombstones.has(key):
+            self._spark.seat(key, its_pods, listed)
+        gang = gangs.by_attempt(its_pods).get(key, {})
         ready, when = gangs.to_release(gang)
         # `stop` leaves its mark before it lists the pods. So it will end each that is released here.
         if ready and not self._tombstones.has(key):
@@ -211,9 +244,12 @@ class KubernetesSubmitter(Submitter):
     def stop(self, key: str, grace: float) -> None:
         try:
             self._tombstones.add(key)
+            if self._spark:
+                self._spark.stop(key)
         finally:
             # With no grace at all the pod would go at once, and nobody would confirm that its processes had.
             self._delete_all(key, max(ceil(grace), 1))
+            self._note_change(key)
 
     def _delete_all(self, key: str, seconds: int) -> None:
         left = (pod for pod in self._pods(f"{names.KEY}={key}") if not pod.report.gone)
@@ -221,7 +257,6 @@ class KubernetesSubmitter(Submitter):
             lambda pod: self._delete(pod, seconds),
             [pod for pod in left if pod.grace is None or pod.grace > seconds],
         )
-        self._note_change(key)
 
     def forget(self, key: str) -> None:
         def remove(pod: Pod) -> None:
@@ -234,6 +269,8 @@ class KubernetesSubmitter(Submitter):
 
         self._tombstones.add(key)
         _each(remove, self._pods(f"{names.KEY}={key}"))
+        if self._spark:
+            self._spark.forget(key)
         self._note_change(key)
 
     def _delete(self, pod: Pod, grace: int | None) -> None:
@@ -243,6 +280,13 @@ class KubernetesSubmitter(Submitter):
 
     def _annotate(self, pod: Pod, name: str, value: str) -> None:
         self._api.call_unless(404, "PATCH", pod.path, {"metadata": {"annotations": {name: value}}})
+
+    def arrivals(self, *, fresh: bool = False) -> Sequence[Arrival] | None:
+        return self._spark.arrivals(fresh=fresh) if self._spark else None
+
+    def answer(self, arrival: str, words: str) -> None:
+        assert self._spark
+        self._spark.answer(arrival, words)
 
     def provisioned(self) -> Mapping[int, int]:
         return Counter(pod.placeholder_for for pod in self._own.current().values() if pod.placeholder_for)
@@ -299,6 +343,8 @@ class KubernetesSubmitter(Submitter):
         self._logs.close()
         for mirror in (self._own, self._foreign, self._nodes):
             mirror.close()
+        if self._spark:
+            self._spark.mirror.close()
         self._api.close()
 
 

@@ -63,7 +63,9 @@ class Tailor:
         ):
             most = MOST_HOSTS_BYTES // (max(map(len, spec.roles)) + BYTES_BESIDE_A_ROLES_NAME)
             raise CannotRun.at("roles", f"On Kubernetes this job can have at most {most:,} tasks.")
-        defaults, pods, notes = self.defaults(origin), {}, list(_dropped_variables(spec))
+        # Whoever made an arrival could make its pods too, and Muster does not shape them.
+        defaults = _BLANK if origin.arrival else self.defaults(origin)
+        pods, notes = {}, list(_dropped_variables(spec))
         for name, role in spec.roles.items():
             field = f"roles.{name}"
             try:
@@ -73,21 +75,22 @@ class Tailor:
                 raise refusal.under(f"{field}.pod_template") from None
             notes += (f"{field}.pod_template: {note}" for note in _notes_on(own))
             try:
-                size = role.task_size(self._settings.per_gpu)
-                pods[name] = self.with_task(template, role.image or spec.image, size, role.resources)
+                size, limits = (of(name, self._settings.per_gpu) for of in (spec.task_size, spec.task_limits))
+                pods[name] = self.with_task(template, role.image or spec.image, size, limits)
             except Refusal as refusal:
                 raise refusal.under(field) from None
         about = {"name": spec.name, "user": origin.owner, "queue": origin.queue}
         details = {
-            "namespace": origin.namespace or self._settings.namespace,
+            "namespace": origin.arrival.partition("/")[0] or origin.namespace or self._settings.namespace,
             "pods": pods,
             "annotations": {f"{OWN_PREFIX}/{key}": value for key, value in about.items()},
         }
         tailoring = self.measure(details, int(time.monotonic() // ANSWER_KEPT_SECONDS))
         return replace(tailoring, notes=[*notes, *tailoring.notes])
 
-    def with_task(self, template: Template, image: str | None, size: Resources, asked: Resources) -> Template:
-        """What the role `asked` for is a limit too."""
+    def with_task(
+        self, template: Template, image: str | None, size: Resources, limits: Resources
+    ) -> Template:
         names = self._settings.resources
         if unknown := next((kind for kind in size if kind not in names), None):
             known = suggest(unknown, filter(is_device, names))
@@ -97,7 +100,7 @@ class Tailor:
             raise CannotRun.at(
                 "image", "This is required on Kubernetes. Give the job an image, or each role."
             )
-        limited = {name: amount for name, amount in size.items() if name in asked or is_device(name)}
+        limited = {name: amount for name, amount in size.items() if is_device(name)} | dict(limits)
         resources = {"requests": quantities(size, names), "limits": quantities(limited, names)}
         return overlaid(
             template, {"spec": {"containers": [{"name": MAIN, "image": image, "resources": resources}]}}
@@ -166,7 +169,7 @@ class Tailor:
 
 def _own_template(data: Mapping[str, Any], defaults: Template, origin: Origin) -> Template:
     own = typed_template(data, names_in(defaults))
-    if problems := trespasses(own, origin.pod_allow, origin.queue):
+    if not origin.arrival and (problems := trespasses(own, origin.pod_allow, origin.queue)):
         raise Forbidden(*problems)
     for field, container in containers_of(own):
         if container["name"] != MAIN:

@@ -19,6 +19,11 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- if not (has $own.namespace .Values.jobNamespaces) -}}
 {{- fail (printf "The cluster's namespace %v is not in jobNamespaces, so Muster could start no pod there." $own.namespace) -}}
 {{- end -}}
+{{- range keys ($own.spark_namespaces | default dict) -}}
+{{- if not (has . $.Values.jobNamespaces) -}}
+{{- fail (printf "The namespace %v of spark_namespaces is not in jobNamespaces, so Muster could resume nothing there." .) -}}
+{{- end -}}
+{{- end -}}
 {{- dict "clusters" (prepend .Values.extraClusters $own) | toYaml -}}
 {{- end }}
 

@@ -2,6 +2,7 @@
 {{- /* These live outside the release's namespace, where another release may have the same name. */}}
 {{- $role := printf "%s.%s" $name .Release.Namespace }}
 {{- $subject := dict "kind" "ServiceAccount" "name" $name "namespace" .Release.Namespace | toJson }}
+{{- $spark := contains "spark-operator" (toString .Values.cluster.plugins) }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -21,6 +22,9 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [nodes, pods], verbs: [list, watch]}
   - {apiGroups: [""], resources: [persistentvolumes], verbs: [get]}
+  {{- if $spark }}
+  - {apiGroups: [sparkoperator.k8s.io], resources: [sparkapplications], verbs: [list, watch]}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -41,6 +45,9 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [create, patch, delete]}
   - {apiGroups: [""], resources: [pods/log, persistentvolumeclaims], verbs: [get]}
   - {apiGroups: [""], resources: [services], verbs: [create]}
+  {{- if $spark }}
+  - {apiGroups: [sparkoperator.k8s.io], resources: [sparkapplications], verbs: [create, get, update, patch, delete]}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -1,0 +1,147 @@
+"""Files of other systems, recognised by their content, as Muster's documents. Its own pass through."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from muster.specs.document import printable
+from muster.specs.errors import Malformed, Refusal, join_field, quoted
+from muster.specs.imports import kubeflow, submarine, yunikorn
+from muster.specs.imports.batch import read_batch_job
+from muster.specs.imports.manifests import read_envelope
+from muster.specs.imports.reading import Imported, Part, Reading, Steps
+from muster.specs.imports.spark import read_spark_application
+from muster.specs.limits import Limits
+from muster.specs.parsing import parse_document
+
+__all__ = ["SUPPORTED", "Imported", "holds_queues", "is_one_job", "read_jobs", "read_queues"]
+
+Reader = Callable[[Part], dict[str, Any]]
+
+QUEUES_FILE = "queues.yaml"
+_KINDS: Mapping[str, tuple[str, Reader]] = {
+    **dict.fromkeys(kubeflow.KINDS, ("kubeflow.org", kubeflow.read_training_job)),
+    "SparkApplication": ("sparkoperator.k8s.io", read_spark_application),
+    "Job": ("batch", read_batch_job),
+}
+SUPPORTED = (
+    f"Muster reads {', '.join(_KINDS)} (of batch/v1), Submarine's job and experiment specs, "
+    f"YuniKorn's {QUEUES_FILE}, and its own documents."
+)
+
+
+def _has(data: Any, *keys: str) -> bool:
+    return isinstance(data, Mapping) and "roles" not in data and any(key in data for key in keys)
+
+
+def _is_manifest(data: Any) -> bool:
+    return _has(data, "kind", "apiVersion")
+
+
+def _documents(data: Any) -> Iterator[tuple[Steps, Any]]:
+    """With the items of a saved `kubectl get` taken out of their list."""
+    listed: list[tuple[Steps, Any]] = (
+        [((at,), one) for at, one in enumerate(data)] if isinstance(data, list) else [((), data)]
+    )
+    for steps, one in listed:
+        if _is_manifest(one) and str(one.get("kind")).endswith("List") and isinstance(one.get("items"), list):
+            yield from (((*steps, "items", at), item) for at, item in enumerate(one["items"]))
+        else:
+            yield steps, one
+
+
+def _reader_for(data: Any) -> Reader | None:
+    if _has(data, "librarySpec", "taskSpecs"):
+        return submarine.read_job_spec
+    if _has(data, "meta") and not _is_manifest(data):
+        return submarine.read_experiment
+    if _is_manifest(data) and (known := _KINDS.get(str(data.get("kind")))):
+        # Volcano has a Job too.
+        return known[1] if str(data.get("apiVersion") or known[0]).partition("/")[0] == known[0] else None
+    return None
+
+
+def _is_queues(data: Any) -> bool:
+    return _has(data, "queues", "partitions", QUEUES_FILE) or (
+        _is_manifest(data) and _has(data.get("data"), QUEUES_FILE)
+    )
+
+
+def _is_bystander(data: Any) -> bool:
+    return _is_manifest(data) and not _reader_for(data) and not _is_queues(data)
+
+
+def _left_alone(steps: Steps, data: Any) -> str:
+    name = data["metadata"].get("name") if isinstance(data.get("metadata"), Mapping) else None
+    what = printable(f"{data.get('kind', 'document')} {name or ''}".strip()[:100])
+    return f"{join_field(*steps)}: The {what} was not carried over. If it is needed, apply it with kubectl."
+
+
+def _split(data: Any) -> tuple[list[tuple[Steps, Any]], list[str]]:
+    """The documents for Muster, and a note on each of the others."""
+    documents = list(_documents(data))
+    if not documents:
+        raise Malformed.at("", "The list is empty. Send at least one job.")
+    if not (ours := [pair for pair in documents if not _is_bystander(pair[1])]):
+        steps, first = documents[0]
+        what = " of ".join(quoted(first[key]) for key in ("kind", "apiVersion") if first.get(key))
+        opening = f"The kind {what} is not supported." if first.get("kind") else "This is required."
+        raise Malformed.at(join_field(*steps, "kind"), f"{opening} {SUPPORTED}")
+    return ours, [_left_alone(*pair) for pair in documents if _is_bystander(pair[1])]
+
+
+def holds_queues(data: Any) -> bool:
+    return any(_is_queues(one) for _, one in _documents(data))
+
+
+def is_one_job(data: Any) -> bool:
+    """Whether it is answered with a job, and not with a list."""
+    documents = [one for _, one in _documents(data)]
+    is_plain_list = isinstance(data, list) and not any(map(_is_bystander, documents))
+    return not is_plain_list and sum(not _is_bystander(one) for one in documents) == 1
+
+
+def read_jobs(data: Any) -> list[Imported]:
+    """Raises `Malformed`. The documents are still to be checked."""
+    documents, notes = _split(data)
+    jobs = []
+    for steps, one in documents:
+        if _is_queues(one):
+            field = join_field(*steps, "queues" if "queues" in one else "")
+            raise Malformed.at(field, "This is a queues document, not a job. Send it with `muster apply`.")
+        if read := _reader_for(one):
+            reading = Reading(one, steps)
+            jobs.append(reading.result(read(reading.top)))
+        else:
+            jobs.append(Imported(one, join_field(*steps)))
+    jobs[0].notes += notes
+    return jobs
+
+
+def read_queues(data: Any, limits: Limits) -> Imported:
+    """Raises a `Refusal`. The document is still to be checked."""
+    if not holds_queues(data):
+        return Imported(data)
+    documents, notes = _split(data)
+    if len(documents) > 1:
+        raise Malformed.at("", "A queues document has to be alone in its file.")
+    [(steps, one)] = documents
+    if "queues" in one and "partitions" not in one:
+        return Imported(one, join_field(*steps), notes)
+    if "partitions" not in one:
+        wrapper = Reading(one, steps)
+        read_envelope(wrapper.top)
+        wrapper.top["metadata"].take()
+        text = (wrapper.top if QUEUES_FILE in one else wrapper.top["data"])[QUEUES_FILE]
+        try:
+            one = (
+                text.take()
+                if isinstance(text.value, Mapping)
+                else parse_document(text.text().encode(errors="replace"), limits)
+            )
+        except Refusal as refusal:
+            raise refusal.under(text.path) from None
+        steps, notes = text.steps, notes + wrapper.result(None).notes
+    reading = Reading(one, steps)
+    imported = reading.result(yunikorn.read_queues(reading.top))
+    imported.notes += notes
+    return imported

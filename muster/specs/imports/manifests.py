@@ -1,0 +1,38 @@
+"""What every Kubernetes manifest has around its spec."""
+
+from muster.specs.imports.reading import Part
+from muster.specs.imports.scheduling import BOOKKEEPING, MUSTER_SCHEDULES, Scheduling
+
+_SERVERS_OWN = ("uid", "resourceVersion", "generation", "creationTimestamp", "managedFields", "selfLink")
+
+
+def read_envelope(top: Part) -> None:
+    top["apiVersion"].take()
+    top["kind"].take()
+    meta = top["metadata"]
+    last_applied = meta["annotations"]["kubectl.kubernetes.io/last-applied-configuration"]
+    for part in (top["status"], *(meta[key] for key in _SERVERS_OWN), last_applied):
+        part.drop(BOOKKEEPING)
+
+
+def read_job_metadata(top: Part) -> tuple[str, Scheduling]:
+    """The job's name, and what its labels say so far."""
+    read_envelope(top)
+    meta, scheduling = top["metadata"], Scheduling()
+    name = (meta["name"] or meta["generateName"] or meta["name"]).required().becomes("name").text()
+    meta["namespace"].drop("Its queue decides the namespace.")
+    scheduling.read(meta["labels"], meta["annotations"])
+    return name.rstrip("-"), scheduling
+
+
+def read_suspend(part: Part) -> None:
+    if part.value is not None and part.switch():
+        part.note(f"The job starts when its turn comes. {MUSTER_SCHEDULES}")
+
+
+def read_deadline(part: Part) -> int | None:
+    if part:
+        part.becomes("time_limit").note(
+            "As the job's time_limit, it counts from the start, and not while it waits."
+        )
+    return part.count() or None

@@ -1,0 +1,91 @@
+"""What a manifest's labels and annotations tell YuniKorn, Kueue and Volcano."""
+
+import json
+from typing import Any
+
+from muster.specs.errors import quoted
+from muster.specs.imports.reading import Part
+from muster.specs.queue_paths import full_path
+
+YUNIKORN = "yunikorn.apache.org/"
+PLACEHOLDER_SECONDS = 900
+
+QUEUE_KEYS = (
+    f"{YUNIKORN}queue",
+    "kueue.x-k8s.io/queue-name",
+    "scheduling.volcano.sh/queue-name",
+    "volcano.sh/queue-name",
+)
+_OF_OTHER_SCHEDULERS = (
+    YUNIKORN,
+    "kueue.x-k8s.io/",
+    "volcano.sh/",
+    "scheduling.volcano.sh/",
+    "scheduling.k8s.io/",
+)
+MUSTER_SCHEDULES = "Muster does the scheduling."
+BOOKKEEPING = "Kubernetes keeps this for its own copy."
+
+
+class Scheduling:
+    """Gathers a job's `queue` and `gang` from all the places that may give them."""
+
+    def __init__(self) -> None:
+        self._queue: Part | None = None
+        self.gang: dict[str, Any] = {}
+
+    def keys(self) -> dict[str, Any]:
+        return {"queue": self._queue and self._queue.text().strip(), "gang": self.gang}
+
+    def name_queue(self, part: Part) -> None:
+        if not (name := part.text().strip()):
+            return
+        if self._queue and full_path(first := self._queue.text().strip()) != full_path(name):
+            raise part.error(
+                f"This names the queue {quoted(name)}, but {self._queue.path} names {quoted(first)}."
+            )
+        self._queue = self._queue or part.becomes("queue")
+
+    def read(self, labels: Part, annotations: Part, replicas: int | None = None) -> None:
+        """What it leaves unread is the user's own."""
+        for part in (*(side[key] for side in (labels, annotations) for key in QUEUE_KEYS), labels["queue"]):
+            self.name_queue(part)
+        if groups := annotations[f"{YUNIKORN}task-groups"]:
+            _check_groups(groups, annotations[f"{YUNIKORN}task-group-name"].text(), replicas)
+            self.gang = self.gang or soft_gang()
+        if parameters := annotations[f"{YUNIKORN}schedulingPolicyParameters"]:
+            self.gang = _gang(parameters.becomes("gang"))
+        for side in (labels, annotations):
+            for key, part in side.keyed().items():
+                if key.startswith(_OF_OTHER_SCHEDULERS) or key == "applicationId":
+                    part.drop(MUSTER_SCHEDULES)
+
+
+def soft_gang() -> dict[str, Any]:
+    return {"timeout": PLACEHOLDER_SECONDS, "on_timeout": "requeue"}
+
+
+def _gang(parameters: Part) -> dict[str, Any]:
+    gang = soft_gang()
+    for pair in parameters.text().split():
+        key, _, value = pair.partition("=")
+        if key == "placeholderTimeoutInSeconds" and value.removeprefix("-").isdecimal() and len(value) < 10:
+            gang["timeout"] = int(value) if int(value) > 0 else PLACEHOLDER_SECONDS
+        elif key == "gangSchedulingStyle" and value in ("Soft", "Hard"):
+            gang["on_timeout"] = "fail" if value == "Hard" else "requeue"
+        else:
+            parameters.note(f"{quoted(pair)} is ignored, as YuniKorn ignores it.")
+    return gang
+
+
+def _check_groups(part: Part, own: str, replicas: int | None) -> None:
+    try:
+        members = {str(group["name"]): int(group["minMember"]) for group in json.loads(part.text())}
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
+        raise part.error("Write this as a JSON list of groups, each with a name and a minMember.") from None
+    sizes = "The gang is all of the job's pods, at the sizes that they ask for."
+    if replicas is not None and members.get(own, replicas) != replicas:
+        sizes += f" That is {replicas:,} of them, and not the group's minMember of {members[own]:,}."
+    if others := [name for name in members if name != own]:
+        sizes += f" Another group, such as {quoted(others[0])}, counts only if its pods are in this job."
+    part.note(sizes)

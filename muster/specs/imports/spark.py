@@ -1,0 +1,166 @@
+"""The Spark operator's SparkApplication."""
+
+import re
+from math import ceil
+from typing import Any
+
+from muster.specs.errors import quoted
+from muster.specs.frameworks import FRAMEWORKS
+from muster.specs.imports.amounts import Amounts, amount_of, kind_of
+from muster.specs.imports.manifests import read_job_metadata, read_suspend
+from muster.specs.imports.pods import RoleReader, job_keys
+from muster.specs.imports.reading import Part, without_blanks
+from muster.specs.imports.scheduling import MUSTER_SCHEDULES, soft_gang
+from muster.specs.imports.spark_pods import read_pod
+from muster.specs.quantities import CPU, MEMORY, MIB, WHOLE, is_device, parse_amount
+from muster.specs.spark import DRIVER, EXECUTOR, SPARK, SPARK_ROLES, jvm_bytes, whole_cores
+
+_LANGUAGES = {name: name.lower() for name in ("Java", "Scala", "Python", "R")}
+_DEPENDENCIES = {
+    "jars": "spark.jars",
+    "files": "spark.files",
+    "pyFiles": "spark.submit.pyFiles",
+    "archives": "spark.archives",
+    "packages": "spark.jars.packages",
+    "excludePackages": "spark.jars.excludes",
+    "repositories": "spark.jars.repositories",
+}
+_DYNAMIC = "spark.dynamicAllocation."
+
+
+def read_spark_application(top: Part) -> dict[str, Any]:
+    name, scheduling = read_job_metadata(top)
+    spec = top["spec"].required().becomes("roles")
+    read_suspend(spec["suspend"])
+    scheduling.name_queue(spec["batchSchedulerOptions"]["queue"])
+    if spec["batchScheduler"].value == "yunikorn":
+        scheduling.gang = scheduling.gang or soft_gang()
+        spec["batchScheduler"].take()
+    spec["batchScheduler"].drop(MUSTER_SCHEDULES)
+    if spec["mode"].value == "cluster":
+        spec["mode"].take()
+    conf: dict[str, str] = {}
+    replicas = {DRIVER: 1, EXECUTOR: _executors(spec)}
+    readers = {role: RoleReader(role, FRAMEWORKS[SPARK], scheduling, replicas[role]) for role in SPARK_ROLES}
+    for role, reader in readers.items():
+        spec[role].becomes(reader.field)
+        read_pod(reader, spec, role)
+        _read_size(reader, spec, role, conf)
+    # Spark replaces an executor that is lost, and the application goes on.
+    readers[EXECUTOR].role["restart"] = "on_failure"
+    spark = {
+        "application": spec["mainApplicationFile"].required().becomes("spark.application").text(),
+        "main_class": spec["mainClass"].becomes("spark.main_class").text(),
+        "language": spec["type"].one_of(_LANGUAGES),
+        "version": spec["sparkVersion"].becomes("spark.version").text(),
+        "conf": _other_conf(spec, conf),
+    }
+    document = {
+        "name": name,
+        "framework": SPARK,
+        **scheduling.keys(),
+        "spark": without_blanks(spark),
+        "args": spec["arguments"].becomes("args", whole=True).texts() or None,
+        "retries": _retries(spec["restartPolicy"]),
+    }
+    return without_blanks(document | job_keys(readers))
+
+
+def _setting(own: Part, in_conf: Part) -> Part:
+    """The operator passes a field after sparkConf, so the field wins."""
+    if own and in_conf and own.value != in_conf.value:
+        in_conf.drop("A field of the role says otherwise.")
+    in_conf.take()
+    return own or in_conf or own
+
+
+def _executors(spec: Part) -> int:
+    conf, dynamic = spec["sparkConf"], spec["dynamicAllocation"]
+    instances = _setting(spec[EXECUTOR]["instances"], conf["spark.executor.instances"])
+    instances.becomes(f"roles.{EXECUTOR}.replicas")
+    if not (enabled := _setting(dynamic["enabled"], conf[f"{_DYNAMIC}enabled"])).switch():
+        return instances.count(1)
+    least = (_setting(dynamic[key], conf[_DYNAMIC + key]) for key in ("initialExecutors", "minExecutors"))
+    count = max(1, instances.count(), *(part.count() for part in least))
+    enabled.note(f"The job runs at its initial size of {count:,}, and neither grows nor shrinks.")
+    return count
+
+
+def _heap(text: str) -> int:
+    if text.strip().isdecimal():
+        raise ValueError(f"{quoted(text)} has no unit. Write a size such as 512m or 8g.")
+    return jvm_bytes(text)
+
+
+def _read_size(reader: RoleReader, spec: Part, role: str, conf: dict[str, str]) -> None:
+    own, given, field = spec[role], spec["sparkConf"], reader.field
+
+    def setting(key: str, conf_key: str) -> Part:
+        return _setting(own[key], given[conf_key.format(role)])
+
+    cores, heap = setting("cores", "spark.{}.cores"), setting("memory", "spark.{}.memory")
+    request = setting("coreRequest", "spark.kubernetes.{}.request.cores")
+    slots = cores.parsed(whole_cores) if cores else 1
+    resources: Amounts = {
+        CPU: amount_of(CPU, request) if request else slots,
+        MEMORY: f"{heap.parsed(_heap) // MIB}Mi" if heap else "1Gi",
+    }
+    (request or cores).becomes(f"{field}.resources.{CPU}")
+    heap.becomes(f"{field}.resources.{MEMORY}")
+    if slots != ceil(parse_amount(CPU, resources[CPU]) / WHOLE):
+        conf[f"spark.{role}.cores"] = str(slots)
+    for key, name in (("memoryOverhead", "memoryOverhead"), ("javaOptions", "extraJavaOptions")):
+        if part := setting(key, f"spark.{{}}.{name}"):
+            conf[f"spark.{role}.{name}"] = part.becomes(f"spark.conf.spark.{role}.{name}").text()
+    resources |= _devices(own["gpu"], given, role, field)
+    limits = {MEMORY: resources[MEMORY]}
+    if most := own["memoryLimit"].becomes(f"{field}.limits.{MEMORY}"):
+        limits[MEMORY] = f"{most.parsed(_heap) // MIB}Mi"
+    if most := setting("coreLimit", "spark.kubernetes.{}.limit.cores").becomes(f"{field}.limits.{CPU}"):
+        limits[CPU] = amount_of(CPU, most)
+    reader.set_amounts(resources, limits)
+    for kind, count in resources.items():
+        for_a_task = f"spark.task.resource.{kind}.amount"
+        # Spark did not count these, so each core ran a task, and each still should.
+        if role == EXECUTOR and is_device(kind) and not given[for_a_task] and 0 < int(count) < slots:
+            conf[for_a_task] = f"{10_000 // ceil(slots / int(count)) / 10_000:g}"
+
+
+def _devices(gpu: Part, conf: Part, role: str, field: str) -> Amounts:
+    """A manifest gives the same devices once for the pod and once for Spark."""
+    devices: Amounts = {}
+    for key, part in conf.keyed().items():
+        if found := re.fullmatch(rf"spark\.{role}\.resource\.([^.]+)\.(amount|vendor|discoveryScript)", key):
+            if found[2] == "amount":
+                devices[found[1]] = part.becomes(f"{field}.resources.{found[1]}").count()
+            part.drop("Muster tells Spark which devices it has.")
+    if gpu:
+        kind = kind_of(gpu["name"].required().text(), gpu["name"]) or gpu["name"].text()
+        count = gpu["quantity"].required().becomes(f"{field}.resources.{kind}").count()
+        if devices.setdefault(kind, count) != count:
+            gpu["quantity"].note(f"sparkConf says {devices[kind]}. The {role} gets {count:,}.")
+            devices[kind] = count
+    return devices
+
+
+def _other_conf(spec: Part, conf: dict[str, str]) -> dict[str, str]:
+    spec["sparkConf"].becomes("spark.conf", whole=True)
+    rest = {key: part.text() for key, part in spec["sparkConf"].keyed().items() if not part.is_read}
+    rest |= {f"spark.hadoop.{key}": value for key, value in spec["hadoopConf"].text_map().items()}
+    for key, name in _DEPENDENCIES.items():
+        rest |= without_blanks({name: ",".join(spec["deps"][key].texts())})
+    if factor := spec["memoryOverheadFactor"]:
+        name = "spark.kubernetes.memoryOverheadFactor"
+        rest[name] = factor.becomes(f"spark.conf.{name}").text()
+    if spec["pythonVersion"].value in ("3", 3):
+        spec["pythonVersion"].take()
+    return rest | conf
+
+
+def _retries(policy: Part) -> int | None:
+    kind = policy["type"].one_of({name: name for name in ("Never", "OnFailure", "Always")}, "Never")
+    if kind == "Always":
+        policy["type"].note(
+            "A job that succeeds does not run again. One that fails has its onFailureRetries."
+        )
+    return None if kind == "Never" else policy["onFailureRetries"].becomes("retries").count() or None

@@ -1,0 +1,88 @@
+"""A SparkApplication shapes its pods by a template, by fields of the role, and by Spark's properties."""
+
+import re
+
+from muster.specs.imports.pods import RoleReader
+from muster.specs.imports.reading import Part
+from muster.specs.imports.scheduling import MUSTER_SCHEDULES
+
+_OF_THE_POD = {
+    **{key: key for key in ("tolerations", "initContainers", "hostNetwork", "dnsConfig", "hostAliases")},
+    "shareProcessNamespace": "shareProcessNamespace",
+    "serviceAccount": "serviceAccountName",
+}
+_OF_THE_CONTAINER = ("envFrom", "volumeMounts", "securityContext", "lifecycle", "ports")
+
+
+def read_pod(reader: RoleReader, spec: Part, role: str) -> None:
+    own, conf = spec[role], spec["sparkConf"]
+    if own["template"]:
+        main = reader.read_template(own["template"], f"spark-kubernetes-{role}")
+        main["resources"].drop("Spark sets a container's CPU and memory from the role.")
+    images = (conf["spark.kubernetes.container.image"], spec["image"])
+    for image in (*images, conf[f"spark.kubernetes.{role}.container.image"], own["image"]):
+        reader.read_image(image)
+    _read_properties(reader, conf, role)
+    reader.to_main("imagePullPolicy", spec["imagePullPolicy"])
+    for secret in spec["imagePullSecrets"].each():
+        reader.add_to_pod("imagePullSecrets", {"name": secret.text()}, secret)
+    for selector in (spec["nodeSelector"], own["nodeSelector"]):
+        for key, value in selector.keyed().items():
+            _select(reader, key, value)
+    reader.read_labels(own["labels"], own["annotations"])
+    reader.read_affinity(own["affinity"])
+    reader.read_pod_context(own["podSecurityContext"])
+    reader.read_grace(own["terminationGracePeriodSeconds"])
+    reader.add_sidecars(own["sidecars"].each())
+    for key, native in _OF_THE_POD.items():
+        reader.to_pod(native, own[key])
+    for key in _OF_THE_CONTAINER:
+        reader.to_main(key, own[key])
+    for key in ("schedulerName", "priorityClassName"):
+        own[key].drop(MUSTER_SCHEDULES)
+    _read_variables(reader, own)
+    _read_volumes(reader, spec["volumes"], own)
+
+
+def _select(reader: RoleReader, key: str, value: Part) -> None:
+    if not isinstance(selector := reader.spec.get("nodeSelector", {}), dict):
+        raise value.error("The template's nodeSelector must be keys and values for this to be added to it.")
+    reader.spec["nodeSelector"] = selector | {key: value.text()}
+
+
+def _read_properties(reader: RoleReader, conf: Part, role: str) -> None:
+    variables = "spark.kubernetes.driverEnv." if role == "driver" else "spark.executorEnv."
+    reader.to_pod("serviceAccountName", conf[f"spark.kubernetes.authenticate.{role}.serviceAccountName"])
+    reader.to_main("imagePullPolicy", conf["spark.kubernetes.container.image.pullPolicy"])
+    for key, part in conf.keyed().items():
+        if key.startswith(variables):
+            reader.set_variable(key.removeprefix(variables), part.text(), part)
+        elif found := re.fullmatch(rf"spark\.kubernetes\.(?:{role}\.)?node\.selector\.(.+)", key):
+            _select(reader, found[1], part)
+        elif found := re.fullmatch(rf"spark\.kubernetes\.{role}\.(label|annotation)\.(.+)", key):
+            reader.read_label(f"{found[1]}s", found[2], part)
+        elif key == "spark.kubernetes.namespace":
+            part.drop("Its queue decides the namespace.")
+
+
+def _read_variables(reader: RoleReader, own: Part) -> None:
+    reader.read_env(own["env"])
+    for name, value in own["envVars"].keyed().items():
+        reader.set_variable(name, value.text(), value)
+    for name, source in own["envSecretKeyRefs"].keyed().items():
+        reader.add_to_main("env", {"name": name, "valueFrom": {"secretKeyRef": source.take()}}, source)
+
+
+def _read_volumes(reader: RoleReader, volumes: Part, own: Part) -> None:
+    containers = [own, *own["sidecars"].each(), *own["initContainers"].each()]
+    mounted = [mount["name"].value for one in containers for mount in one["volumeMounts"].each()]
+    for volume in volumes.each():
+        if isinstance(volume.value, dict) and volume.value.get("name") in mounted:
+            reader.add_to_pod("volumes", volume.take(), volume)
+    for key, kind, name_key in (("configMaps", "configMap", "name"), ("secrets", "secret", "secretName")):
+        for position, one in enumerate(own[key].each()):
+            name = f"{kind.lower()}-{position}"
+            reader.add_to_pod("volumes", {"name": name, kind: {name_key: one["name"].required().text()}}, one)
+            reader.add_to_main(
+                "volumeMounts", {"name": name, "mountPath": one["path"].required().text()}, one
+            )

@@ -1,0 +1,86 @@
+"""Apache Submarine's job spec, and the experiment spec that followed it."""
+
+from typing import Any
+
+from muster.specs.errors import quoted
+from muster.specs.frameworks import FRAMEWORKS
+from muster.specs.imports.amounts import Amounts, kind_of
+from muster.specs.imports.pods import RoleReader, job_keys, role_name
+from muster.specs.imports.reading import Part, without_blanks
+from muster.specs.imports.scheduling import Scheduling
+from muster.specs.quantities import CPU, MEMORY, as_number, parse_amount
+
+_FRAMEWORKS = {name: name for name in ("tensorflow", "pytorch", "mxnet", "xgboost")}
+_NAMESPACE = "Its queue decides the namespace."
+
+
+def read_job_spec(top: Part) -> dict[str, Any]:
+    library, submitter, scheduling = top["librarySpec"].required(), top["submitterSpec"], Scheduling()
+    on_yarn = submitter["type"].one_of({"k8s": False, "yarn": True, "yarnservice": True}, "k8s")
+    for namespace in (submitter["namespace"], top["namespace"]):
+        if on_yarn:
+            scheduling.name_queue(namespace)
+        namespace.drop(_NAMESPACE)
+    framework = library["name"].one_of(_FRAMEWORKS)
+    readers = _read_tasks(top["taskSpecs"], framework, library, library["image"], memory_margin=1)
+    document = {"name": top["name"].required().becomes("name").text(), "framework": framework}
+    return without_blanks(document | scheduling.keys() | job_keys(readers))
+
+
+def read_experiment(top: Part) -> dict[str, Any]:
+    meta = top["meta"]
+    meta["namespace"].drop(_NAMESPACE)
+    top["code"].drop("Muster checks out no code. Put it in the image, or on a volume.")
+    top["environment"]["name"].drop("Muster has no registered environments. Give an image.")
+    framework = meta["framework"].one_of(_FRAMEWORKS)
+    readers = _read_tasks(top["spec"], framework, meta, top["environment"]["image"], memory_margin=2)
+    document = {"name": meta["name"].required().becomes("name").text(), "framework": framework}
+    return without_blanks(document | job_keys(readers))
+
+
+def _read_tasks(
+    tasks: Part, framework: str, shared: Part, image: Part, memory_margin: int
+) -> dict[str, RoleReader]:
+    readers: dict[str, RoleReader] = {}
+    for typed, task in tasks.required().becomes("roles").keyed().items():
+        name = role_name(typed, task, FRAMEWORKS[framework], readers)
+        if not (replicas := task["replicas"].becomes(f"roles.{name}.replicas").count(1)):
+            task.drop("It has no replicas.")
+            continue
+        reader = readers[name] = RoleReader(name, FRAMEWORKS[framework], Scheduling(), replicas)
+        task["name"].drop("Tasks are named after their role.")
+        reader.read_image(task["image"] or image)
+        # A task's own variables replace the shared ones.
+        for key, value in (task["envVars"] or shared["envVars"]).keyed().items():
+            reader.set_variable(key, value.text(), value)
+        command = task["cmd"] or shared["cmd"]
+        # Submarine used no shell, and knew no quotes.
+        reader.read_program(command.text().split(), [], command)
+        resources = _resources(task["resources"].becomes(f"{reader.field}.resources"))
+        limits = dict(resources)
+        if MEMORY in resources and memory_margin > 1:
+            limits[MEMORY] = parse_amount(MEMORY, resources[MEMORY]) * memory_margin
+        reader.set_amounts(resources, limits)
+    return readers
+
+
+def _resources(part: Part) -> Amounts:
+    """The amounts are Kubernetes quantities, so 1024M is 1,024,000,000 bytes."""
+    amounts: Amounts = {}
+    for item in filter(None, map(str.strip, part.text().split(","))):
+        name, equals, typed = map(str.strip, item.partition("="))
+        if not equals:
+            raise part.error(
+                f"{quoted(item)} has no '='. Write resources as cpu=4,memory=2048M,nvidia.com/gpu=1."
+            )
+        if not (kind := CPU if name.lower() == "vcores" else kind_of(name.lower(), part)):
+            part.note(f"{quoted(item)} was not carried over.")
+            continue
+        if kind in amounts:
+            raise part.error(f"{quoted(name)} is given twice. Keep one.")
+        try:
+            amount = parse_amount(kind, typed)
+        except ValueError as error:
+            raise part.error(f"In {quoted(item)}, {error}") from None
+        amounts[kind] = typed if kind == MEMORY else as_number(kind, amount)
+    return amounts

@@ -1,0 +1,60 @@
+"""Kubernetes puts variables into commands and other variables, where they are written $(NAME)."""
+
+import re
+import shlex
+from collections.abc import Mapping, Set
+
+_REFERENCE = re.compile(r"\$\$|\$\(([A-Za-z_]\w*)\)", re.ASCII)
+# A chain of variables that each double the last would otherwise fill the memory.
+MOST_ADDED = 2**20
+
+
+class Variables:
+    def __init__(self, later: Set[str]) -> None:
+        self.known: dict[str, str] = {}
+        self.later = set(later)
+        """Those that have a value only once the task runs."""
+        self.has_unseen = False
+        """A whole ConfigMap or Secret is among them, so any name in capitals may be one."""
+        self._room = MOST_ADDED
+
+    def _is_later(self, name: str | None) -> bool:
+        return name in self.later or bool(
+            self.has_unseen and name and name.isupper() and name not in self.known
+        )
+
+    def waits(self, text: str) -> bool:
+        return any(self._is_later(found[1]) for found in _REFERENCE.finditer(text))
+
+    def expand(self, text: str) -> str:
+        """Raises `ValueError`."""
+        return _REFERENCE.sub(self._value, text)
+
+    def _value(self, found: re.Match[str]) -> str:
+        value = self.known.get(found[1], found[0]) if found[1] else "$"
+        self._room -= max(len(value) - len(found[0]), 0)
+        if self._room < 0:
+            raise ValueError("With its variables put in, this is too long.")
+        return value
+
+    def as_script(self, words: list[str]) -> str:
+        """A shell command that runs the words, with the later variables put in."""
+        return " ".join(["exec", *map(self._for_a_shell, words)])
+
+    def _for_a_shell(self, word: str) -> str:
+        pieces, done = [], 0
+        for found in _REFERENCE.finditer(word):
+            if self._is_later(found[1]):
+                pieces += [shlex.quote(self.expand(word[done : found.start()])), f'"${found[1]}"']
+                done = found.end()
+        pieces.append(shlex.quote(self.expand(word[done:])))
+        return "".join(piece for piece in pieces if piece != "''") or "''"
+
+    def program(self, command: list[str], args: list[str]) -> Mapping[str, object]:
+        """A role's keys. Without a command, no shell can put a later variable into the arguments."""
+        if not command:
+            return {"args": list(map(self.expand, args))}
+        words = [*command, *args]
+        return {
+            "command": self.as_script(words) if any(map(self.waits, words)) else list(map(self.expand, words))
+        }

@@ -1,0 +1,38 @@
+"""What Spark is told about a job's roles, however it is started."""
+
+from math import ceil
+
+from muster.specs.job import JobSpec
+from muster.specs.quantities import CPU, MEMORY, MIB, WHOLE, is_device
+from muster.specs.spark import EXECUTOR, whole_cores
+
+
+def cores_of(spec: JobSpec, role: str) -> int:
+    """How many tasks it runs at once, which may be more than the CPUs that it reserves."""
+    assert spec.spark
+    typed = spec.spark.conf.get(f"spark.{role}.cores")
+    return whole_cores(typed) if typed else ceil(spec.roles[role].resources[CPU] / WHOLE)
+
+
+def device_count(amount: int) -> int:
+    """Spark knows only whole ones."""
+    return ceil(amount / WHOLE)
+
+
+def application_conf(spec: JobSpec) -> dict[str, str]:
+    assert spec.spark
+    defaults = {
+        "spark.app.name": spec.name,
+        # All its executors are there for it, so the first stage waits for the slowest to register.
+        "spark.scheduler.minRegisteredResourcesRatio": "1",
+        "spark.scheduler.maxRegisteredResourcesWaitingTime": "120s",
+    }
+    fixed = {"spark.dynamicAllocation.enabled": "false"}
+    for name, role in spec.roles.items():
+        fixed[f"spark.{name}.cores"] = str(cores_of(spec, name))
+        fixed[f"spark.{name}.memory"] = f"{role.resources[MEMORY] // MIB}m"
+        for kind in (kind for kind, amount in role.resources.items() if amount and is_device(kind)):
+            fixed[f"spark.{name}.resource.{kind}.amount"] = str(device_count(role.resources[kind]))
+            if name == EXECUTOR:
+                defaults[f"spark.task.resource.{kind}.amount"] = "1"
+    return defaults | spec.spark.conf | fixed

@@ -1,0 +1,81 @@
+"""A SparkApplication in the cluster, reduced to what it says about its job."""
+
+import json
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from muster.specs.pod_templates import OWN_PREFIX
+from muster.submitters.kubernetes import names
+from muster.submitters.kubernetes.api import Object, path_of
+
+KIND = "sparkapplications"
+SEATS = f"{OWN_PREFIX}/seats"
+EARLIER_RUN = f"{OWN_PREFIX}/earlier-run"
+"""The status that it had when the attempt began, which says nothing about this attempt."""
+ANSWER = f"{OWN_PREFIX}/answer"
+"""What became of one that was made with kubectl: its job, or why it has none."""
+
+SUCCESSES = ("SUCCEEDING", "COMPLETED")
+FAILURES = ("SUBMISSION_FAILED", "FAILING", "FAILED")
+FINAL = ("COMPLETED", "FAILED", "SUBMISSION_FAILED")
+_UNDER_WAY = ("SUBMITTED", "RUNNING")
+_NEVER_RAN = ("", "SUSPENDING", "SUSPENDED")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Application:
+    namespace: str
+    name: str
+    uid: str
+    key: str
+    """That of its attempt, if it is this installation's and has one."""
+    seats: Mapping[str, Mapping[str, Any]]
+    """For each task: its role, node, devices and size."""
+    state: str
+    error: str
+    running_since: float | None
+    stopped: bool
+    deleted: bool
+    runs_by_itself: bool
+    manifest: Object | None
+    """Only while it is suspended, and Muster has not answered it."""
+
+    @property
+    def id(self) -> str:
+        return f"{self.namespace}/{self.name}/{self.uid}"
+
+
+def path_to(raw: Object) -> str:
+    return path_of(KIND, raw["metadata"]["namespace"], raw["metadata"]["name"])
+
+
+def run_of(raw: Object) -> str:
+    status = raw.get("status", {})
+    return f"{status.get('submissionID', '')} {status.get('applicationState', {}).get('state', '')}"
+
+
+def digest(raw: Object, before: Application | None, owner: str) -> Application:
+    meta, suspended = raw["metadata"], raw["spec"].get("suspend", False)
+    labels, annotations = meta.get("labels", {}), meta.get("annotations", {})
+    key = labels.get(names.KEY, "") if labels.get(names.OWNER) == owner else ""
+    is_stale = key and annotations.get(EARLIER_RUN) == run_of(raw)
+    status = {} if is_stale else raw.get("status", {}).get("applicationState", {})
+    state = status.get("state", "")
+    since = before.running_since if before and before.key == key else None
+    waits = suspended and state in _NEVER_RAN and names.OWNER not in labels and ANSWER not in annotations
+    return Application(
+        namespace=meta["namespace"],
+        name=meta["name"],
+        uid=meta["uid"],
+        key=key,
+        seats=json.loads(annotations.get(SEATS, "{}")) if key else {},
+        state=state,
+        error=status.get("errorMessage", ""),
+        running_since=since or (time.time() if state in ("RUNNING", *SUCCESSES) else None),
+        stopped=names.DELETED in annotations,
+        deleted="deletionTimestamp" in meta,
+        runs_by_itself=not key and not suspended and state in _UNDER_WAY,
+        manifest=raw if waits else None,
+    )

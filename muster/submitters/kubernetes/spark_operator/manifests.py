@@ -1,0 +1,179 @@
+"""A job's SparkApplication, and what ties one to an attempt. Nothing here calls the cluster."""
+
+import json
+import re
+from collections.abc import Set
+from copy import deepcopy
+from dataclasses import replace
+from math import ceil
+
+from muster.specs.errors import CannotRun, Forbidden
+from muster.specs.job import JobSpec
+from muster.specs.launch import Launch, TaskLaunch
+from muster.specs.pod_templates import OWN_PREFIX, Template
+from muster.specs.quantities import CPU, MEMORY, MIB, is_device
+from muster.specs.spark import DRIVER, EXECUTOR, SPARK_ROLES
+from muster.specs.spark_conf import application_conf, cores_of, device_count
+from muster.submitters.kubernetes import manifests, names
+from muster.submitters.kubernetes.api import Object
+from muster.submitters.kubernetes.settings import KubernetesSettings
+from muster.submitters.kubernetes.spark_operator.applications import EARLIER_RUN, SEATS, run_of
+
+API_VERSION = "sparkoperator.k8s.io/v1beta2"
+GATE = f"{OWN_PREFIX}/seat"
+# The operator asks for one, and only checks that it has pod templates.
+ANY_VERSION = "3.5.0"
+
+_SCRIPTS = f"{OWN_PREFIX}-devices"
+_TYPES = {"python": "Python", "r": "R", "java": "Java", "scala": "Scala"}
+# The others would mount volumes and secrets, or send files of the operator's own pod elsewhere.
+_HARMLESS_KEYS = re.compile(
+    r"spark\.kubernetes\.(?:allocation\..*|memoryOverheadFactor|local\.dirs\.tmpfs|pyspark\.pythonVersion"
+    r"|executor\.(?:deleteOnTermination|apiPollingInterval|eventProcessingInterval|missingPodDetectDelta)"
+    r"|(?:submission|driver)\.(?:connection|request)Timeout)"
+)
+_ONE_TASKS_OWN = ("MUSTER_SPARK_", "MUSTER_HOSTS", "MUSTER_INDEX")
+
+
+def container_name(role: str) -> str:
+    return f"spark-kubernetes-{role}"
+
+
+def application_spec(spec: JobSpec, settings: KubernetesSettings, permitted: Set[str]) -> Object:
+    """All but the pods' templates. Raises a `Refusal`."""
+    assert spec.spark
+    for key in spec.spark.conf:
+        if (
+            key.startswith("spark.kubernetes.")
+            and not _HARMLESS_KEYS.fullmatch(key)
+            and "privilege" not in permitted
+        ):
+            message = (
+                "Use the role's pod_template. For this key, a site admin can add privilege to pod_allow."
+            )
+            raise Forbidden.at(f"spark.conf.{key}", message)
+    if spec.roles[DRIVER].restart != "never":
+        raise CannotRun.at(
+            f"roles.{DRIVER}.restart", "The operator starts a driver once. Use the job's retries."
+        )
+    conf, roles = application_conf(spec), {}
+    for name, role in spec.roles.items():
+        heap, limits = role.resources[MEMORY], spec.task_limits(name, {})
+        roles[name] = {
+            "cores": cores_of(spec, name),
+            "coreRequest": f"{role.resources[CPU]}m",
+            "memory": f"{heap // MIB}m",
+            "memoryOverhead": f"{spec.spark.overhead(name, heap) // MIB}m",
+            **({"coreLimit": f"{limits[CPU]}m"} if CPU in limits else {}),
+        }
+        for kind in filter(is_device, limits):
+            # Spark makes the pod's resource of these two.
+            vendor, _, resource = settings.resources[kind].rpartition("/")
+            conf = {key.replace(f".resource.{kind}.", f".resource.{resource}."): conf[key] for key in conf}
+            conf[f"spark.{name}.resource.{resource}.vendor"] = vendor
+            conf[f"spark.{name}.resource.{resource}.discoveryScript"] = f"/{_SCRIPTS}/{resource}"
+    roles[EXECUTOR]["instances"] = spec.roles[EXECUTOR].replicas
+    return {
+        "type": _TYPES[spec.spark.language or "scala"],
+        "mode": "cluster",
+        "sparkVersion": spec.spark.version or ANY_VERSION,
+        "mainApplicationFile": spec.spark.application,
+        **({"mainClass": spec.spark.main_class} if spec.spark.main_class else {}),
+        "arguments": spec.argv(DRIVER),
+        "sparkConf": conf,
+        **roles,
+    }
+
+
+def new_application(launch: Launch, settings: KubernetesSettings) -> Object:
+    spec = deepcopy(launch.details["application"])
+    for role in SPARK_ROLES:
+        task = next(one for one in launch.tasks if one.member.role == role)
+        template = _template(launch, task, settings)
+        spec[role] |= {"template": template, "image": template["spec"]["containers"][0]["image"]}
+        if account := template["spec"].get("serviceAccountName"):
+            spec[role]["serviceAccount"] = account
+    meta = {"name": names.gang_name(launch.gang.key), "annotations": dict(launch.details["annotations"])}
+    return {"apiVersion": API_VERSION, "kind": "SparkApplication", "metadata": meta, "spec": spec}
+
+
+def _template(launch: Launch, task: TaskLaunch, settings: KubernetesSettings) -> Template:
+    role, settled = task.member.role, launch.details["pods"][task.member.role]
+    pod = manifests.unpinned_pod(settled, settings)
+    spec, main = pod["spec"], manifests.main_of(pod["spec"])
+    # A scheduling gate takes the place of the waiting step.
+    for key in ("initContainers", "volumes"):
+        spec[key] = [one for one in spec[key] if one["name"] != names.GATE]
+    spec.pop("affinity", None)
+    spec["terminationGracePeriodSeconds"] = ceil(launch.grace)
+    if role == DRIVER:
+        spec["automountServiceAccountToken"] = True
+    shared = {name: value for name, value in task.env.items() if not name.startswith(_ONE_TASKS_OWN)}
+    task = replace(task, env=shared, default_env={"PYTHONUNBUFFERED": "1"})
+    main |= {"name": container_name(role), "env": manifests.environment(task, main.get("env", ()))}
+    main |= {"workingDir": task.workdir} if task.workdir else {}
+    spec["containers"].sort(key=lambda container: container is not main)
+    _add_discovery_scripts(pod, main, task, settings)
+    return pod
+
+
+def _add_discovery_scripts(pod: Object, main: Object, task: TaskLaunch, settings: KubernetesSettings) -> None:
+    """As files made from annotations, which need nothing of the image."""
+    files: list[Object] = []
+    for kind in task.member.devices:
+        resource = settings.resources[kind].rpartition("/")[2]
+        found = {"name": resource, "addresses": list(map(str, range(device_count(task.member.size[kind]))))}
+        annotation = f"{OWN_PREFIX}/discover-{len(files)}"
+        pod["metadata"]["annotations"][annotation] = f"#!/bin/sh\necho '{json.dumps(found)}'\n"
+        source = {"fieldPath": f"metadata.annotations['{annotation}']"}
+        files.append({"path": resource, "mode": 0o755, "fieldRef": source})
+    if files:
+        pod["spec"]["volumes"].append({"name": _SCRIPTS, "downwardAPI": {"items": files}})
+        main["volumeMounts"].append({"name": _SCRIPTS, "mountPath": f"/{_SCRIPTS}"})
+
+
+def tied_to_attempt(application: Object, launch: Launch, owner: str) -> Object:
+    """Resumed, with pods that wait until Muster gives each its place. Muster does the retrying."""
+    tied, gang = deepcopy(application), launch.gang
+    labels = {names.OWNER: owner, names.KEY: gang.key, names.JOB: str(gang.job_id)}
+    seats = {
+        member.name: {
+            "role": member.role,
+            "node": member.node,
+            "devices": member.devices,
+            "size": member.size,
+        }
+        for member in gang.members
+    }
+    _mark(tied["metadata"], labels, {SEATS: json.dumps(seats), EARLIER_RUN: run_of(application)})
+    tied["spec"] |= {"suspend": False, "restartPolicy": {"type": "Never"}}
+    # Another scheduler would reserve the room a second time.
+    tied["spec"].pop("batchScheduler", None)
+    for role in SPARK_ROLES:
+        template = tied["spec"][role].setdefault("template", {})
+        _mark(template.setdefault("metadata", {}), labels, {names.MAIN_CONTAINER: container_name(role)})
+        pod = template.setdefault("spec", {})
+        pod.setdefault("containers", [{"name": container_name(role)}])
+        pod["schedulingGates"] = [
+            *(one for one in pod.get("schedulingGates", ()) if one["name"] != GATE),
+            {"name": GATE},
+        ]
+    return tied
+
+
+def _mark(meta: Object, labels: Object, annotations: Object) -> None:
+    meta["labels"] = meta.get("labels", {}) | labels
+    meta["annotations"] = meta.get("annotations", {}) | annotations
+    meta["finalizers"] = list(dict.fromkeys([*meta.get("finalizers", ()), names.FINALIZER]))
+
+
+def seating(pod: Object, task: str, seat: Object, run: int) -> Object:
+    """The patch that lets a pod onto its node. While it is gated, its affinity can only be narrowed."""
+    placed = {"task": task, "run": run, "node": seat["node"], "devices": seat["devices"]}
+    patch: Object = {"metadata": {"annotations": {names.SEAT: json.dumps(placed)}}}
+    if {"name": GATE} in pod["spec"].get("schedulingGates", ()):
+        patch["spec"] = {
+            "affinity": manifests.pinned(seat["node"], pod["spec"].get("affinity", {})),
+            "schedulingGates": [{"$patch": "delete", "name": GATE}],
+        }
+    return patch

@@ -1,0 +1,150 @@
+"""Every call that the plugin makes to the cluster."""
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from muster.specs.errors import CannotRun
+from muster.specs.job import JobSpec
+from muster.specs.launch import Launch
+from muster.specs.spark import DRIVER
+from muster.submitters.kubernetes import names
+from muster.submitters.kubernetes.api import Api, Object, Rejected, path_of
+from muster.submitters.kubernetes.mirror import Mirror
+from muster.submitters.kubernetes.pods import Pod
+from muster.submitters.kubernetes.settings import KubernetesSettings
+from muster.submitters.kubernetes.spark_operator import applications, manifests, reports
+from muster.submitters.kubernetes.spark_operator.applications import ANSWER, KIND, Application, path_to
+from muster.submitters.kubernetes.tailoring import PATIENCE_SECONDS
+from muster.submitters.protocol import Arrival, Origin, Refused, Tailoring, Unreachable
+
+
+class SparkOperator:
+    def __init__(self, api: Api, settings: KubernetesSettings, owner: str) -> None:
+        self._api, self._settings, self._owner = api, settings, owner
+        # Without the CRD there are none, and other jobs go on.
+        self.mirror: Mirror[Application] = Mirror(api, path_of(KIND), {}, self._digest, may_be_unknown=True)
+
+    def _digest(self, raw: Object, before: Application | None = None) -> Application:
+        return applications.digest(raw, before, self._owner)
+
+    def tailor(self, spec: JobSpec, origin: Origin, pods: Tailoring) -> Tailoring:
+        if origin.arrival:
+            namespace, name, _ = origin.arrival.split("/")
+            note = f"It is the SparkApplication {namespace}/{name}, whose pods are as that says."
+            return replace(pods, details={**pods.details, "arrival": origin.arrival}, notes=[note])
+        if not (spec.spark and spec.spark.application):
+            return pods
+        application = manifests.application_spec(spec, self._settings, origin.pod_allow)
+        self._check(application, pods.details["namespace"])
+        notes = list(pods.notes)
+        if "serviceAccountName" not in pods.details["pods"][DRIVER]["spec"]:
+            notes.append(
+                "The driver has its namespace's default service account, which may not create executors."
+            )
+        return replace(pods, details={**pods.details, "application": application}, notes=notes)
+
+    def _check(self, spec: Object, namespace: str) -> None:
+        body = {"apiVersion": manifests.API_VERSION, "kind": "SparkApplication", "spec": spec}
+        body["metadata"] = {"generateName": "muster-"}
+        try:
+            with suppress(Unreachable):
+                self._api.call(
+                    "POST", path_of(KIND, namespace), body, patience=PATIENCE_SECONDS, dryRun="All"
+                )
+        except Rejected as rejection:
+            if rejection.status == 404:
+                raise CannotRun.at(
+                    "cluster", "It has the spark-operator plugin, but no Spark operator is installed."
+                ) from None
+            raise CannotRun.at(
+                "spark", f"Kubernetes would refuse its SparkApplication: {rejection}"
+            ) from None
+
+    def start(self, launch: Launch) -> None:
+        """Raises `Rejected`."""
+        if not (arrival := launch.details.get("arrival")):
+            new = manifests.tied_to_attempt(
+                manifests.new_application(launch, self._settings), launch, self._owner
+            )
+            self._api.call_unless(409, "POST", path_of(KIND, launch.details["namespace"]), new)
+            return
+        namespace, name, uid = arrival.split("/")
+        found = self._api.call_unless(404, "GET", path := path_of(KIND, namespace, name))
+        if not found or found["metadata"]["uid"] != uid:
+            raise Refused(f"The SparkApplication {namespace}/{name} is gone.")
+        if not (key := self._digest(found).key):
+            self._api.call("PUT", path, manifests.tied_to_attempt(found, launch, self._owner))
+        elif key != launch.gang.key:
+            raise Unreachable("The last attempt has not been cleared away yet.")
+
+    def by_attempt(self) -> dict[str, Application]:
+        return {one.key: one for one in self.mirror.current().values() if one.key}
+
+    def catch_up(self, keys: Collection[str]) -> None:
+        self.mirror.catch_up(
+            lambda: self._listed(f"{names.OWNER}={self._owner}"), lambda one: one.key in keys
+        )
+
+    def seat(self, key: str, pods: Sequence[Pod], raw: Mapping[str, Object]) -> None:
+        """`raw` has the same pods, by uid."""
+        for application in map(self._digest, self._of(key)):
+            for pod, task in reports.free_seats(application, pods):
+                if not application.stopped and not reports.excess(application, pod, task):
+                    run = sum(other.task == task for other in pods)
+                    patch = manifests.seating(raw[pod.uid], task, dict(application.seats[task]), run)
+                    self._api.call_unless(404, "PATCH", pod.path, patch)
+
+    def stop(self, key: str) -> None:
+        for raw in self._of(key):
+            if not (application := self._digest(raw)).stopped:
+                change: Object = {"metadata": {"annotations": {names.DELETED: names.TO_STOP}}}
+                # One that has ended keeps its state, for whoever watches it with kubectl.
+                if application.state not in (*applications.SUCCESSES, *applications.FAILURES):
+                    change["spec"] = {"suspend": True}
+                self._api.call_unless(404, "PATCH", path_to(raw), change)
+
+    def forget(self, key: str) -> None:
+        """One that was made with kubectl stays. A change to its spec would have the operator run it again."""
+        for raw in self._of(key):
+            meta = raw["metadata"]
+            change = {"finalizers": [one for one in meta.get("finalizers", ()) if one != names.FINALIZER]} | (
+                {"resourceVersion": meta["resourceVersion"]}
+            )
+            if meta["name"] != names.gang_name(key):
+                change["labels"] = dict.fromkeys((names.OWNER, names.KEY))
+                change["annotations"] = dict.fromkeys(
+                    (applications.SEATS, applications.EARLIER_RUN, names.DELETED)
+                )
+            self._api.call_unless(404, "PATCH", path_to(raw), {"metadata": change})
+            if meta["name"] == names.gang_name(key):
+                self._api.call_unless(404, "DELETE", path_to(raw))
+
+    def arrivals(self, *, fresh: bool) -> list[Arrival]:
+        found = map(self._digest, self._listed("")) if fresh else self.mirror.current().values()
+        return [
+            Arrival(id=one.id, owner=taken.owner, queue=taken.queue, document=one.manifest)
+            for one in found
+            if (taken := self._settings.spark_namespaces.get(one.namespace))
+            and (one.key or not (one.deleted or one.runs_by_itself))
+        ]
+
+    def answer(self, arrival: str, words: str) -> None:
+        namespace, name, uid = arrival.split("/")
+        change = {"metadata": {"uid": uid, "annotations": {ANSWER: words}}}
+        self._api.call_unless(404, "PATCH", path_of(KIND, namespace, name), change)
+
+    def _of(self, key: str) -> list[Object]:
+        return self._listed(f"{names.OWNER}={self._owner},{names.KEY}={key}")
+
+    def _listed(self, labels: str) -> list[Object]:
+        try:
+            return [
+                raw
+                for page in self._api.pages(path_of(KIND), {"labelSelector": labels})
+                for raw in page["items"]
+            ]
+        except Rejected as rejection:
+            if rejection.status != 404:
+                raise
+            return []

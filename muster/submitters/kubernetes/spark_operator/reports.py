@@ -1,0 +1,102 @@
+"""An application and its pods as the tasks of an attempt. The driver decides, and executors come and go."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from muster.specs.job import task_name
+from muster.specs.quantities import format_amount
+from muster.specs.spark import DRIVER
+from muster.submitters.kubernetes.pods import Pod
+from muster.submitters.kubernetes.spark_operator.applications import FAILURES, FINAL, SUCCESSES, Application
+from muster.submitters.protocol import Cause, Exit, TaskReport
+
+# The operator has to see the driver's end before its pod goes, or it would call a success a failure.
+OPERATOR_SECONDS = 60
+
+_DRIVER = task_name(DRIVER, 0)
+
+
+def free_seats(application: Application, pods: Sequence[Pod]) -> list[tuple[Pod, str]]:
+    """Each pod that waits, with the task whose room it can have."""
+    taken = {pod.task for pod in pods if pod.planned_node and not pod.report.gone}
+    # A second driver would be the operator's own retry.
+    taken |= {_DRIVER} & {pod.task for pod in pods}
+    free = {task: seat["role"] for task, seat in application.seats.items() if task not in taken}
+    pairs = []
+    for pod in sorted(pods, key=lambda pod: (len(pod.name), pod.name)):
+        waits = not pod.planned_node and pod.grace is None and not pod.report.gone
+        if waits and (task := next((task for task, role in free.items() if role == pod.spark_role), None)):
+            pairs.append((pod, task))
+            del free[task]
+    return pairs
+
+
+def excess(application: Application, pod: Pod, task: str) -> str:
+    held = application.seats[task]["size"]
+    for name, amount in pod.size.items():
+        if amount > held.get(name, 0):
+            asked, there = format_amount(name, amount), format_amount(name, held.get(name, 0))
+            return f"its pod {pod.name} asks for {asked}, and only {there} had been reserved"
+    return ""
+
+
+def task_reports(
+    application: Application, pods: Sequence[Pod], latest: Mapping[str, TaskReport]
+) -> dict[str, TaskReport]:
+    """`latest` is of each task's last pod."""
+    driver = latest.get(_DRIVER)
+    started_at = driver.started_at if driver else application.running_since
+    waiting = {task: pod for pod, task in free_seats(application, pods)}
+    occupied = {pod.task for pod in pods if not pod.report.gone}
+    reports = {}
+    for task in application.seats:
+        own, chore = latest.get(task, TaskReport()), ""
+        end = _driver_exit(application, driver) if task == _DRIVER else _executor_exit(application, own)
+        if not end and (pod := waiting.get(task)):
+            chore = f"seat {pod.uid}"
+            if why := excess(application, pod, task):
+                end = Exit(cause=Cause.REFUSED, at=0, message=why)
+        reports[task] = replace(
+            own,
+            run=0,
+            started_at=started_at,
+            exit=end,
+            gone=end is not None and task not in occupied,
+            admitted=task != _DRIVER or own.admitted,
+            delay=own.delay if driver or task != _DRIVER else _delay(application),
+            chore=chore or own.chore,
+        )
+    return reports
+
+
+def _delay(application: Application) -> str:
+    state = f"is {application.state}" if application.state else "has no state. Is the Spark operator running?"
+    return f"the SparkApplication {application.namespace}/{application.name} has no driver yet, and {state}"
+
+
+def _driver_exit(application: Application, pod: TaskReport | None) -> Exit | None:
+    state, own = application.state, pod.exit if pod else None
+    if own and own.cause == Cause.EXITED:
+        is_seen = state in (*SUCCESSES, *FAILURES) or application.stopped or application.deleted
+        return own if is_seen or time.time() > own.at + OPERATOR_SECONDS else None
+    if state in SUCCESSES and (not pod or state in FINAL):
+        return Exit(cause=Cause.EXITED, at=0, code=0)
+    if application.deleted and not application.stopped:
+        return Exit(
+            cause=Cause.WITHDRAWN, at=0, message=f"its SparkApplication {application.name} was deleted"
+        )
+    if own:
+        # The operator deletes the driver of an application that Muster suspends.
+        return replace(own, cause=Cause.STOPPED) if application.stopped else own
+    if state in FAILURES and (not pod or state in FINAL):
+        how = "failed" if pod or application.running_since else "could not be submitted"
+        return Exit(cause=Cause.EXITED, at=0, code=1, message=how, last_output=application.error)
+    return Exit(cause=Cause.STOPPED, at=0) if application.stopped and not pod else None
+
+
+def _executor_exit(application: Application, pod: TaskReport) -> Exit | None:
+    if application.stopped:
+        return Exit(cause=Cause.STOPPED, at=0)
+    # Spark replaces an executor that ends, but would wait for ever for one that cannot start.
+    return pod.exit if pod.exit and pod.exit.cause in (Cause.TURNED_AWAY, Cause.REFUSED) else None
