@@ -83,6 +83,8 @@ class Server:
     def begin(self, *arguments, env=None, cwd=None):
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         command, env = [*self.program, *map(str, arguments)], self.env | (env or {})
+        # A test run that was started in the background ignores SIGINT, and so would its commands.
+        command = ["env", "--default-signal=INT", *command]
         self._commands.append(subprocess.Popen(command, env=env, cwd=cwd or self.folder, text=True, **pipes))
         return self._commands[-1]
 

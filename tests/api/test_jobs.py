@@ -39,7 +39,7 @@ def test_a_yaml_job_is_accepted_whatever_it_is_labelled(pool, content_type):
         (job(retires=1), 400, "retires: Unknown key. Did you mean 'retries'?"),
         (job(memory="512m"), 400, "roles.worker.resources.memory: '512m' means thousandths of a byte"),
         (job(after=[1]), 400, "after: Waiting for other jobs is not supported yet"),
-        (job(framework="spark"), 400, "framework: spark is not supported yet"),
+        (job(framework="spark"), 400, "roles.worker: A spark job has no such role."),
         (job(name="a\0b"), 400, "name: This contains a NUL"),
         (job(replicas=10_001), 413, "the most is 10,000. An admin can raise the limit"),
         ([job()] * 1001, 413, "the most in one request is 1,000"),

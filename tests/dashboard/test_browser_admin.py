@@ -84,7 +84,7 @@ def test_a_tree_in_a_file_is_reloaded_and_the_editor_exports(tmp_path, page):
     (file := tmp_path / "queues.yaml").write_text("queues: [{name: a}]")
     with Server(tmp_path, env={"MUSTER_QUEUES": str(file)}) as server:
         open_page(server.start(), page, "/queues/?add=root")
-        page.get_by_label("Name").fill("b")
+        page.get_by_label("Name", exact=True).fill("b")
         with page.expect_download() as download:
             page.get_by_role("button", name="Export with this change").click()
         with without_reloading(page):

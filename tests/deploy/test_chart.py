@@ -104,6 +104,7 @@ def test_muster_accepts_its_clusters(render, db, values):
         ({"web": {"replica": 2}}, "replica"),
         ({"logs": {"accessMode": "ReadOnlyMany"}}, "accessMode"),
         ({"logs": {"s3": "lab/logs"}}, "s3"),
+        ({"cluster": {"spark_namespaces": {"a": {}}}}, "a of spark_namespaces is not in jobNamespaces"),
         ({"cluster": {"namespace": "elsewhere"}}, "elsewhere is not in jobNamespaces"),
     ],
 )
@@ -116,6 +117,14 @@ def test_leases_are_allowed_in_the_clusters_own_namespace(helm):
     objects = yaml.safe_load_all(helm("template", values=values))
     leases = [one["metadata"] for one in objects if one["metadata"]["name"].endswith(".leases")]
     assert [one["namespace"] for one in leases] == ["b", "b"]
+
+
+def test_only_the_plugin_brings_rights_to_spark_applications(helm):
+    assert "sparkoperator" not in helm("template", values={})
+    assert (
+        helm("template", values={"cluster": {"plugins": ["spark-operator"]}}).count("[sparkapplications]")
+        == 2
+    )
 
 
 def test_only_a_change_of_clusters_starts_new_pods(render):

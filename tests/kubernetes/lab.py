@@ -39,16 +39,20 @@ class Lab:
             self.create(path_of("namespaces"), {"metadata": {"name": name}})
         for name in (self.namespace, self.other_namespace):
             eventually(lambda name=name: self.find(path_of("serviceaccounts", name, "default")))
-        self.kubeconfig = self.kubeconfig_for(self._install_the_charts_account())
+        self.kubeconfig = self.kubeconfig_for(self.install_the_charts_account())
 
-    def _install_the_charts_account(self):
-        command = [self._helm, "template", self.namespace, CHART, "--namespace", self.namespace]
+    def install_the_charts_account(self, *options):
+        command = [self._helm, "template", self.namespace, CHART, "--namespace", self.namespace, *options]
         command += ["--set", f"jobNamespaces={{{self.namespace},{self.other_namespace}}}"]
         text = subprocess.check_output([*command, "--show-only", "templates/rbac.yaml"], text=True)
         for one in filter(None, yaml.safe_load_all(text)):
             group = "/api/v1" if one["apiVersion"] == "v1" else RBAC
             where = "" if one["kind"].startswith("Cluster") else f"/namespaces/{one['metadata']['namespace']}"
-            self.create(f"{group}{where}/{one['kind'].lower()}s", one)
+            path = f"{group}{where}/{one['kind'].lower()}s"
+            if (own := f"{path}/{one['metadata']['name']}") not in self._made:
+                self.create(path, one)
+            elif "rules" in one:
+                self.api.call("PUT", own, one)
         return self.namespace
 
     def withdraw(self, resource):

@@ -57,7 +57,12 @@ class PretendNodes:
         state = {"terminated": {"exitCode": code, "startedAt": stamp(), "finishedAt": stamp()} | (how or {})}
         phase = "Failed" if code else "Succeeded"
         with self._lock:
-            self._set(pod, phase=phase, containerStatuses=[_status("main", state)], **status)
+            self._set(
+                pod,
+                phase=phase,
+                containerStatuses=[_status(pod["spec"]["containers"][0]["name"], state)],
+                **status,
+            )
 
     def _set(self, pod, **status):
         self._api.call("PATCH", f"{path_to(pod)}/status", {"status": status})
@@ -84,7 +89,7 @@ class PretendNodes:
             self._lab.remove(pod)
         elif status["phase"] != "Pending":
             return
-        elif names.KEY not in meta.get("labels", {}) or names.RELEASED in meta["annotations"]:
+        elif not _has_gate(pod) or names.RELEASED in meta.get("annotations", ()):
             # With no status for its containers, Muster does not ask this node for logs.
             self._set(pod, phase="Running", startTime=stamp())
         elif "podIP" not in status:
@@ -101,3 +106,7 @@ def _ready(status):
 
 def _status(name, state):
     return {"name": name, "state": state, "image": "", "imageID": "", "ready": False, "restartCount": 0}
+
+
+def _has_gate(pod):
+    return any(step["name"] == names.GATE for step in pod["spec"].get("initContainers", ()))

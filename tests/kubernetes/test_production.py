@@ -1,6 +1,5 @@
 """The whole: production's processes, the chart's permissions, real kubelets, torch and a browser."""
 
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -8,37 +7,23 @@ from playwright.sync_api import expect
 
 from tests.dashboard.browser import open_page, without_reloading
 from tests.frameworks.real import python_with
-from tests.frameworks.test_pytorch import EXAMPLE, assert_trained_together
+from tests.frameworks.test_pytorch import assert_trained_together
 from tests.kubernetes.lab import IMAGE, small
+from tests.kubernetes.lending import lent
 from tests.production import Production
 from tests.waiting import eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.kubernetes, pytest.mark.timeout(400)]
 
 
-def with_python(python):
-    """Pod defaults that lend this machine's Python to a bare image, which has no registry to come from."""
-    prefixes = subprocess.check_output(
-        [python, "-c", "import sys; print(sys.prefix, sys.base_prefix)"], text=True
-    )
-    folders = dict.fromkeys(["/usr", *prefixes.split()])
-    volumes = [{"name": f"v{n}", "hostPath": {"path": folder}} for n, folder in enumerate(folders)]
-    mounts = [{"name": f"v{n}", "mountPath": folder, "readOnly": True} for n, folder in enumerate(folders)]
-    volumes.append({"name": "code", "configMap": {"name": "code"}})
-    mounts.append({"name": "code", "mountPath": "/code"})
-    return {"spec": {"volumes": volumes, "containers": [{"volumeMounts": mounts}]}}
-
-
 def test_a_pytorch_gang_trains_across_two_nodes_while_a_browser_watches(
     lab, kubelets, real_cluster, page, tmp_path
 ):
     python = python_with("pytorch")
-    code = {"train.py": (EXAMPLE / "train.py").read_text()}
-    lab.create(lab.path("configmaps"), {"metadata": {"name": "code"}, "data": code})
     with Production(tmp_path, real_cluster()) as muster:
         client = muster.start().client
         client.create_user("ada")
-        client.edit_queue("default", {"submitters": ["ada"], "pod_defaults": with_python(python)})
+        client.edit_queue("default", {"submitters": ["ada"], "pod_defaults": lent(lab, "pytorch")})
         holder = muster.reach(client.submit(small(gpu=1)).id, "running")
         env = {"PATH": f"{Path(python).parent}:/bin", "OMP_NUM_THREADS": "1"}
         gang = small("python train.py", replicas=2, gpu=8, cpu="500m", memory="1Gi", framework="pytorch")

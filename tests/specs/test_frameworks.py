@@ -119,7 +119,6 @@ def test_gloo_is_kept_to_loopback_only_on_one_machine(host, interface):
     ("text", "problem"),
     [
         ("framework: torch", "framework: There is no framework 'torch'. Did you mean 'pytorch'?"),
-        ("framework: TensorFlow", "framework: tensorflow is not supported yet. Use generic or pytorch."),
         (
             "{framework: pytorch, roles: {workers: }}",
             "roles.workers: A pytorch job has no such role. Did you mean 'worker'?",

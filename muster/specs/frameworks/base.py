@@ -44,6 +44,10 @@ class Framework:
     owned_variables: ClassVar[frozenset[str]] = frozenset()
     """Variables that a job's `env` cannot change."""
 
+    @property
+    def _a_job(self) -> str:
+        return f"{'An' if self.name in ('mxnet', 'xgboost') else 'A'} {self.name} job"
+
     def role_named(self, typed: str) -> str:
         return self.aliases.get(typed.lower(), typed.lower()) if self.roles else typed
 
@@ -57,12 +61,12 @@ class Framework:
             name, field = self.role_named(typed), f"roles.{typed}"
             if name not in self.roles:
                 problems.append(
-                    Problem(field, f"A {self.name} job has no such role. {suggest(name, self.roles)}")
+                    Problem(field, f"{self._a_job} has no such role. {suggest(name, self.roles)}")
                 )
             elif name in roles:
                 problems.append(Problem(field, f"The role '{name}' is given twice. Keep one."))
             elif name in self.singles and role.replicas != 1:
-                problems.append(Problem(f"{field}.replicas", f"A {self.name} job has only one {name}."))
+                problems.append(Problem(f"{field}.replicas", f"{self._a_job} has only one {name}."))
             else:
                 problems += (Problem(f"{field}.{key}", why) for key, why in self.faults_of(name, role, roles))
             roles[name] = role
@@ -70,7 +74,7 @@ class Framework:
             " or ".join(f"'{one}'" for one in some) for some in self.needs if roles.keys().isdisjoint(some)
         )
         if problems := problems or [
-            Problem("roles", f"A {self.name} job needs the role {one}.") for one in lacking
+            Problem("roles", f"{self._a_job} needs the role {one}.") for one in lacking
         ]:
             raise Malformed(*(Problem(one.field.rstrip("."), one.message) for one in problems))
         roles = self.helpers(roles) | roles

@@ -1,6 +1,7 @@
 """Behind nginx, set up as the manual says, with single sign-on."""
 
 import json
+import os
 import re
 import shutil
 import ssl
@@ -38,7 +39,8 @@ def nginx(needs, folder, port, upstream, certificate, key):
     folders = "".join(
         f"{use}_temp_path {use};" for use in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
     )
-    alone = "daemon off; master_process off; pid nginx.pid; events {}"
+    # As root it would look for a group that Debian lacks.
+    alone = "user root; " * (os.getuid() == 0) + "daemon off; master_process off; pid nginx.pid; events {}"
     (folder / "nginx.conf").write_text(f"{alone} http {{ access_log off; {folders} {site} }}")
     program = needs(shutil.which("nginx") or "/usr/sbin/nginx", "Install nginx.")
     return daemon([program, "-p", folder, "-c", "nginx.conf", "-e", "stderr"], port)

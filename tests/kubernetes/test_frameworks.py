@@ -1,0 +1,57 @@
+"""Real frameworks across real kubelets, and manifests as they are."""
+
+import pytest
+
+from tests.frameworks.real import example, printed
+from tests.imports.files import kubeflow, replica
+from tests.kubernetes.lab import IMAGE
+from tests.kubernetes.lending import lent
+
+pytestmark = [pytest.mark.slow, pytest.mark.kubernetes, pytest.mark.timeout(400)]
+
+
+def in_pods(framework, **roles):
+    document = example(framework) | {"workdir": "/code", "env": {}}
+    size = {"cpu": "200m", "memory": "512Mi"}
+    return document | {
+        "roles": {
+            n: role | {"resources": size | role["resources"], "limits": {}} for n, role in roles.items()
+        }
+    }
+
+
+def test_mxnet_across_two_nodes(real, lab):
+    real.queues({"name": "default", "pod_defaults": lent(lab, "mxnet")})
+    small = {"resources": {}}
+    done = real.run(
+        in_pods("mxnet", worker={"replicas": 2, "resources": {"gpu": 8}}, server=small, scheduler=small)
+    )
+    assert len({task["node"] for task in done["tasks"]}) == 2
+    assert printed(real.admin.log(done["id"], "task=worker-1"))["result"] == pytest.approx(1.5, abs=1e-3)
+
+
+def test_spark_without_its_operator(real, lab, monkeypatch):
+    monkeypatch.setattr("tests.waiting.PATIENCE", 300)
+    real.queues({"name": "default", "pod_defaults": lent(lab, "spark")})
+    done = real.run(
+        in_pods("spark", driver={"resources": {}}, executor={"replicas": 2, "resources": {"gpu": 8}})
+    )
+    found = printed(real.admin.log(done["id"], "task=driver-0"))
+    assert found["result"] == sum(n * n for n in range(100_000))
+    assert all(task["gpu"][0] in "01234567" for task in found["devices"])
+
+
+def test_a_manifest_without_a_command_gives_its_args_to_the_image(real, lab):
+    fields = [{"name": "POD", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}]
+    size = {"resources": {"requests": {"cpu": "10m"}}, "image": IMAGE}
+    by_image = replica(**size, command=None, args=["sh", "-c", "echo $$MUSTER_ROLE"])
+    by_variable = replica(**size, env=fields, command=["echo", "$(RANK)", "$(POD)"])
+    job_id = real.admin.submit(kubeflow("PyTorchJob", Master=by_image, Worker=by_variable))
+    main = real.until(lambda: lab.pod_of(job_id, "master-0"))["spec"]["containers"][0]
+    assert ("command" in main, "limits" in main["resources"]) == (False, False)
+    pod = lab.pod_of(job_id)["metadata"]["name"]
+    real.reach(job_id, "succeeded")
+    assert [real.admin.log(job_id, f"task={role}-0") for role in ("master", "worker")] == [
+        "master\n",
+        f"1 {pod}\n",
+    ]

@@ -1,0 +1,216 @@
+"""The spark-operator plugin, with the real CRD and only the chart's permissions."""
+
+import pytest
+
+from control.backends import close_submitters
+from control.observer import Observer
+from jobs.models import Job
+from muster.submitters.kubernetes.spark_operator.applications import ANSWER
+from tests.documents import job
+from tests.imports.files import spark
+from tests.imports.test_corpus import CORPUS
+from tests.kubernetes.lab import GPU, path_to
+from tests.kubernetes.spark_lab import Applications, install_crd
+from tests.kubernetes.test_faults import calls  # noqa: F401
+
+pytestmark = [pytest.mark.slow, pytest.mark.kubernetes]
+
+CRD = CORPUS / "crds/sparkoperator.k8s.io_sparkapplications.yaml"
+ON = {"plugins": ["spark-operator"]}
+
+
+def application(**keys):
+    executor = {"instances": 2, "memory": "512m", "gpu": {"name": GPU, "quantity": 3}}
+    return spark({"memory": "512m"}, executor, **keys)
+
+
+@pytest.fixture
+def crd(lab):
+    if not CRD.exists():
+        pytest.skip("There is no corpus beside this checkout, and so no CRD.")
+    install_crd(lab, CRD)
+
+
+@pytest.fixture
+def operator(lab, crd):
+    yield (applications := Applications(lab))
+    applications.close()
+
+
+@pytest.fixture
+def kube(operator, nodes, lab, on_nodes):
+    for name in "ab":
+        nodes.add(name)
+    pool = on_nodes(**ON, spark_namespaces={lab.namespace: {"queue": "default", "owner": "ada"}})
+    pool.user("ada")
+    return pool
+
+
+def run_pods(pool, operator, lab, run="1"):
+    """Returns them once each is on a node, and the job runs."""
+    pool.until(lambda: operator.listed() and operator.only()["spec"]["suspend"] is False)
+    made = [operator.make_pod(role) for role in ("driver", "executor", "executor")]
+    operator.set_state("RUNNING", run=run)
+    pool.until(lambda: all(lab.find(path_to(pod))["status"]["phase"] == "Running" for pod in made))
+    pool.reach(Job.objects.last().pk, "running")
+    return [lab.find(path_to(pod)) for pod in made]
+
+
+def test_off_it_needs_no_rights_and_spark_runs_as_plain_pods(crd, nodes, lab, on_nodes, calls):  # noqa: F811
+    nodes.add("a", room={GPU: "8"})
+    pool = on_nodes()
+    pool.admin.cancel(pool.run(application(), "running")["id"])
+    assert len(lab.pods()) == 3
+    pool.until(lambda: not lab.pods())
+    assert not [path for _, path, _ in calls if "spark" in path]
+
+
+def test_on_without_the_crd_only_spark_applications_are_refused(nodes, lab, on_nodes):
+    nodes.add("a", room={GPU: "8"})
+    Applications(lab)
+    pool = on_nodes(**ON)
+    pool.until(lambda: not lab.find("/apis/sparkoperator.k8s.io/v1beta2/sparkapplications"))
+    assert "no Spark operator is installed" in pool.admin.refused(422, "POST", "jobs/", application())
+    assert pool.reach(pool.admin.cancel(pool.run(job(), "running")["id"])["id"], "cancelled")
+
+
+def test_an_application_is_made_once_its_gpus_are_free_and_its_pods_get_their_places(
+    kube, operator, lab, nodes
+):
+    holder = kube.run(job(gpu=4), "running")["id"]
+    job_id = kube.admin.submit(application(arguments=["a b"]))
+    kube.settle()
+    assert (kube.admin.state(job_id), operator.listed()) == ("reserving", [])
+    kube.admin.cancel(holder)
+    kube.until(lambda: "has no driver yet" in kube.admin.job(job_id)["reason"])
+    spec = operator.only()["spec"]
+    assert (spec["arguments"], spec["executor"]["instances"], spec["executor"]["memoryOverhead"]) == (
+        ["a b"],
+        2,
+        "384m",
+    )
+    assert spec["sparkConf"]["spark.executor.resource.gpu.vendor"] == "nvidia.com"
+
+    driver, *executors = run_pods(kube, operator, lab)
+    planned = [task["node"] for task in kube.admin.job(job_id)["tasks"]]
+    assert driver["spec"]["nodeName"] == planned[0]
+    assert sorted(pod["spec"]["nodeName"] for pod in executors) == sorted(planned[1:])
+    assert kube.used()["gpu"] == 6
+
+    extra = operator.make_pod("executor")
+    kube.settle()
+    assert lab.find(path_to(extra))["spec"]["schedulingGates"]
+    nodes.end(executors[0], 137)
+    kube.until(lambda: lab.find(path_to(extra))["spec"].get("nodeName") == executors[0]["spec"]["nodeName"])
+
+    nodes.end(driver)
+    operator.set_state("COMPLETED")
+    assert len(kube.reach(job_id, "succeeded")["attempts"]) == 1
+    kube.until(lambda: not (lab.pods() or operator.listed() or kube.used()))
+
+
+@pytest.mark.parametrize(
+    ("end", "state", "reason"),
+    [
+        (
+            lambda operator: operator.set_state("FAILED", "no such class"),
+            "failed",
+            "driver-0 failed (exit code 1): no such class",
+        ),
+        (Applications.delete, "cancelled", "Cancelled: its SparkApplication muster-job"),
+    ],
+    ids=["fails", "is deleted"],
+)
+def test_everything_is_freed_when_it(kube, operator, lab, end, state, reason):
+    job_id = kube.admin.submit(application())
+    run_pods(kube, operator, lab)
+    end(operator)
+    assert kube.reach(job_id, state)["reason"].startswith(reason)
+    kube.until(lambda: not (lab.pods() or operator.listed() or kube.used()))
+
+
+def test_a_failed_submission_is_told_in_the_operators_words(kube, operator):
+    job_id = kube.admin.submit(application())
+    kube.until(operator.listed)
+    operator.set_state("SUBMISSION_FAILED", "failed to run spark-submit")
+    assert kube.reach(job_id, "failed")["reason"].endswith(
+        "could not be submitted (exit code 1): failed to run spark-submit"
+    )
+
+
+def test_a_pod_that_is_larger_than_its_room_is_not_let_in(kube, operator, lab):
+    job_id = kube.admin.submit(application())
+    kube.until(operator.listed)
+    operator.make_pod("driver", memory="2Gi")
+    assert (
+        "asks for 2 GiB of memory, and only 896 MiB of memory had been reserved"
+        in kube.reach(job_id, "failed")["reason"]
+    )
+
+
+def test_properties_cannot_get_around_the_allowlist(kube):
+    key = "spark.kubernetes.executor.volumes.hostPath.v.options.path"
+    said = kube.admin.refused(403, "POST", "jobs/", application(sparkConf={key: "/"}))
+    assert said.startswith(f"spec.sparkConf.{key}: Use the role's pod_template.")
+
+
+def test_a_suspended_application_is_taken_in_resumed_and_adopted_after_a_restart(kube, operator, lab, nodes):
+    holder = kube.run(job(gpu=4), "running")["id"]
+    operator.create(application(suspend=True))
+    kube.until(lambda: ANSWER in operator.only()["metadata"].get("annotations", ()))
+    taken = kube.admin.job(job_id := Job.objects.last().pk)
+    assert operator.only()["metadata"]["annotations"][ANSWER] == f"Accepted as job {job_id}, in root.default."
+    assert (taken["owner"], taken["resources"]["gpu"], operator.only()["spec"]["suspend"]) == ("ada", 6, True)
+    kube.admin.cancel(holder)
+    driver, *_ = run_pods(kube, operator, lab)
+
+    close_submitters()
+    kube.observers[0]._hold.release()
+    kube.observers = [Observer(kube.observers[0].cluster)]
+    kube.settle()
+    assert (kube.admin.state(job_id), Job.objects.count(), kube.used()["gpu"], len(lab.pods())) == (
+        "running",
+        2,
+        6,
+        3,
+    )
+
+    nodes.end(driver)
+    operator.set_state("COMPLETED")
+    assert len(kube.reach(job_id, "succeeded")["attempts"]) == 1
+    kube.until(lambda: not (lab.pods() or operator.only()["metadata"].get("finalizers")))
+    assert (operator.only()["spec"]["suspend"], Job.objects.count(), kube.used()) == (False, 2, {})
+
+
+def test_a_retry_does_not_take_the_last_runs_failure_for_its_own(kube, operator, lab):
+    operator.create(application(suspend=True, restartPolicy={"type": "OnFailure", "onFailureRetries": 1}))
+    run_pods(kube, operator, lab)
+    first = operator.only()["metadata"]["labels"]
+    operator.set_state("FAILED", "out of luck")
+    kube.until(
+        lambda: (
+            operator.only()["metadata"]["labels"].keys() == first.keys()
+            and operator.only()["metadata"]["labels"] != first
+        )
+    )
+    run_pods(kube, operator, lab, run="2")
+    assert [one["outcome"] for one in kube.admin.job(Job.objects.get().pk)["attempts"]] == ["failed", None]
+
+
+def test_what_becomes_of_applications_that_cannot_run_or_go_while_they_wait(kube, operator):
+    operator.create(spark(executor={"gpu": {"name": GPU, "quantity": 9}}, suspend=True))
+    kube.until(lambda: ANSWER in operator.only()["metadata"].get("annotations", ()))
+    assert operator.only()["metadata"]["annotations"][ANSWER].startswith(
+        "Refused. spec.executor.gpu.quantity: Each"
+    )
+    operator.delete()
+    operator.create(application())
+    kube.settle()
+    assert not Job.objects.exists()
+    operator.delete()
+
+    kube.run(job(gpu=4), "running")
+    operator.create(application(suspend=True))
+    kube.until(lambda: Job.objects.count() == 2)
+    operator.delete()
+    assert "it was deleted on its cluster" in kube.reach(Job.objects.last().pk, "cancelled")["reason"]
