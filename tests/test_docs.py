@@ -44,6 +44,12 @@ def test_the_documents_for_kubernetes_are_accepted(pool):
     assert [mount["mountPath"] for mount in main["volumeMounts"]] == ["/data", "/scratch"]
 
 
+def test_the_documents_for_spark_are_accepted(pool):
+    etl, clusters = examples("frameworks.md", "yaml")
+    assert pool.admin.cancel(pool.admin.submit(etl))["resources"]["memory"] == (2867 + 2 * 11_468) * 2**20
+    configure_clusters(parse_document(clusters.encode(), Limits()))
+
+
 def test_every_link_leads_to_a_file_and_a_heading():
     def anchors(page):
         headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)

@@ -53,6 +53,8 @@ def nodes(lab):
 def on_nodes(make_pool, lab, nodes, monkeypatch):
     """Muster on the test's pretend nodes, which it looks at in every round."""
     monkeypatch.setattr("control.observer.NODE_SECONDS", 0)
+    # Such a node never gives a log.
+    monkeypatch.setattr("muster.submitters.kubernetes.logs.GIVE_UP_SECONDS", 1)
     return lambda **keys: make_pool(lab.cluster(node_selector=nodes.selector, **keys))
 
 
