@@ -1,5 +1,6 @@
 """`muster convert`: a file of another system as Muster's own, without a server."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +8,7 @@ from typing import Annotated, Any, BinaryIO
 
 import typer
 
-from muster.cli.output import AsJson, print_json, tell
+from muster.cli.output import AsJson, tell
 from muster.specs import frameworks, imports
 from muster.specs.errors import Malformed, Refusal
 from muster.specs.job import JobSpec
@@ -50,7 +51,7 @@ def convert(
                     job.notes += map(job.reworded, frameworks.prepare(JobSpec.parse(job.document))[1])
     tell(*(f"Note: {note}" for one in found for note in one.notes))
     documents = [one.document for one in found]
-    if as_json:
-        print_json(documents if len(documents) > 1 else documents[0])
-    else:
-        print("---\n".join(map(as_yaml, documents)), end="")
+    whole = documents if len(documents) > 1 else documents[0]
+    text = json.dumps(whole, indent=2) + "\n" if as_json else "---\n".join(map(as_yaml, documents))
+    # A document is UTF-8, whatever the terminal is.
+    typer.echo(text.encode(), nl=False)

@@ -46,6 +46,10 @@ def test_each_kubeflow_kind_keeps_its_defaults(kind, roles, framework, restart, 
     assert spec.roles.keys() >= {role.lower() for role in roles}
 
 
+def test_a_kind_in_another_case_and_a_count_with_a_point_are_understood():
+    assert job_from(worker(replicas="2.0") | {"kind": "tfjob"}) == job_from(worker(replicas=2))
+
+
 def test_a_run_policy_is_carried_over():
     policy = {"backoffLimit": 5, "activeDeadlineSeconds": 600, "ttlSecondsAfterFinished": 9, "suspend": True}
     keys = {"runPolicy": policy, "successPolicy": "AllWorkers"}

@@ -1,6 +1,7 @@
 """The real operator, spark-submit and Spark, through a real server.
 
 TEST_SPARK_OPERATOR names a clone of the operator, after `go build -o spark-operator ./cmd/operator`.
+Where pods cannot reach the API server by its Service, TEST_API_FOR_PODS is its URL.
 """
 
 import os
@@ -45,10 +46,17 @@ exec $JAVA_HOME/bin/java $(env | sed -n 's/^SPARK_JAVA_OPT_[0-9]*=//p') \\
 
 
 @pytest.fixture
-def applications(lab, tmp_path, monkeypatch):
+def applications(lab, needs, tmp_path, monkeypatch):
     monkeypatch.setattr("tests.waiting.PATIENCE", 300)
     for file in CLONE.glob("config/crd/bases/*.yaml"):
         install_crd(lab, file)
+    discovery = [
+        needs("kubectl", "Install kubectl."),
+        "--kubeconfig",
+        os.environ["TEST_KUBECONFIG"],
+        "api-resources",
+    ]
+    eventually(lambda: subprocess.check_output(discovery, text=True).count("sparkoperator.k8s.io") == 3)
     may_make_pods = {
         "metadata": {"name": "spark"},
         "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "cluster-admin"},
@@ -81,10 +89,10 @@ def test_an_application_runs_to_its_end(applications, lab, real_cluster, tmp_pat
     pod["spec"]["containers"][0]["command"] = ["sh", "/code/entry.sh"]
     size = {"memory": "512m", "coreRequest": "200m"}
     file = spark(dict(size), size | {"instances": 2}, type="Python", image=IMAGE, arguments=["1000"])
-    # Pods here have no route to the API server's Service.
-    [server] = lab.find("/api/v1/namespaces/default/endpoints/kubernetes")["subsets"]
     conf = {
-        "spark.kubernetes.driver.master": f"https://{server['addresses'][0]['ip']}:{server['ports'][0]['port']}"
+        "spark.kubernetes.driver.master": os.environ.get(
+            "TEST_API_FOR_PODS", "https://kubernetes.default.svc"
+        )
     }
     file["spec"] |= {"mainApplicationFile": "local:///code/devices.py", "sparkConf": conf}
     keys = {

@@ -210,7 +210,9 @@ def test_what_becomes_of_applications_that_cannot_run_or_go_while_they_wait(kube
     operator.delete()
 
     kube.run(job(gpu=4), "running")
-    operator.create(application(suspend=True))
+    operator.create(
+        application(suspend=True) | {"metadata": {"name": "copy", "annotations": {ANSWER: "Accepted"}}}
+    )
     kube.until(lambda: Job.objects.count() == 2)
     operator.delete()
     assert "it was deleted on its cluster" in kube.reach(Job.objects.last().pk, "cancelled")["reason"]

@@ -54,7 +54,8 @@ def _reader_for(data: Any) -> Reader | None:
         return submarine.read_job_spec
     if _has(data, "meta") and not _is_manifest(data):
         return submarine.read_experiment
-    if _is_manifest(data) and (known := _KINDS.get(str(data.get("kind")))):
+    kind = str(data.get("kind")).strip().lower() if _is_manifest(data) else ""
+    if known := next((one for name, one in _KINDS.items() if name.lower() == kind), None):
         # Volcano has a Job too.
         return known[1] if str(data.get("apiVersion") or known[0]).partition("/")[0] == known[0] else None
     return None

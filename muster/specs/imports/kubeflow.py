@@ -30,7 +30,7 @@ KINDS = {
 
 
 def read_training_job(top: Part) -> dict[str, Any]:
-    kind, spec = KINDS[top["kind"].text()], top["spec"].required()
+    kind, spec = top["kind"].one_of(KINDS), top["spec"].required()
     if kind.framework == "mxnet" and spec["jobMode"].one_of({"MXTrain": False, "MXTune": True}, "MXTrain"):
         raise spec["jobMode"].error("MXTune is not supported. Muster runs an MXJob whose jobMode is MXTrain.")
     name, scheduling = read_job_metadata(top)

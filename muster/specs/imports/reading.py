@@ -43,6 +43,8 @@ class Imported:
         try:
             yield
         except Refusal as refusal:
+            if not (self.places or self.origin):
+                raise
             problems = (Problem(self.place_of(one.field), one.message) for one in refusal.problems)
             raise type(refusal)(*dict.fromkeys(problems)) from None
 
@@ -156,9 +158,9 @@ class Part:
     def count(self, default: int = 0) -> int:
         if not self:
             return default
-        if not re.fullmatch(r"\d{1,9}", text := self.text().strip(), re.ASCII):
+        if not (found := re.fullmatch(r"(\d{1,9})(?:\.0*)?", text := self.text().strip(), re.ASCII)):
             raise self.error(f"{quoted(text)} is not a count. Write a whole number, such as 2.")
-        return int(text)
+        return int(found[1])
 
     def switch(self) -> bool:
         return self.one_of(_SWITCHES, "false")

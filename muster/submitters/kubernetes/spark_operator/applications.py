@@ -16,6 +16,8 @@ EARLIER_RUN = f"{OWN_PREFIX}/earlier-run"
 """The status that it had when the attempt began, which says nothing about this attempt."""
 ANSWER = f"{OWN_PREFIX}/answer"
 """What became of one that was made with kubectl: its job, or why it has none."""
+ANSWERED = f"{OWN_PREFIX}/answered"
+"""Its uid, since a copy has the same answer."""
 
 SUCCESSES = ("SUCCEEDING", "COMPLETED")
 FAILURES = ("SUBMISSION_FAILED", "FAILING", "FAILED")
@@ -64,7 +66,8 @@ def digest(raw: Object, before: Application | None, owner: str) -> Application:
     status = {} if is_stale else raw.get("status", {}).get("applicationState", {})
     state = status.get("state", "")
     since = before.running_since if before and before.key == key else None
-    waits = suspended and state in _NEVER_RAN and names.OWNER not in labels and ANSWER not in annotations
+    is_answered = ANSWER in annotations and annotations.get(ANSWERED) == meta["uid"]
+    waits = suspended and state in _NEVER_RAN and names.OWNER not in labels and not is_answered
     return Application(
         namespace=meta["namespace"],
         name=meta["name"],

@@ -75,7 +75,6 @@ def application_spec(spec: JobSpec, settings: KubernetesSettings, permitted: Set
     roles[EXECUTOR]["instances"] = spec.roles[EXECUTOR].replicas
     return {
         "type": _TYPES[spec.spark.language or "scala"],
-        "mode": "cluster",
         "sparkVersion": spec.spark.version or ANY_VERSION,
         "mainApplicationFile": spec.spark.application,
         **({"mainClass": spec.spark.main_class} if spec.spark.main_class else {}),
@@ -146,6 +145,7 @@ def tied_to_attempt(application: Object, launch: Launch, owner: str) -> Object:
         for member in gang.members
     }
     _mark(tied["metadata"], labels, {SEATS: json.dumps(seats), EARLIER_RUN: run_of(application)})
+    tied["spec"].setdefault("mode", "cluster")
     tied["spec"] |= {"suspend": False, "restartPolicy": {"type": "Never"}}
     # Another scheduler would reserve the room a second time.
     tied["spec"].pop("batchScheduler", None)

@@ -14,7 +14,13 @@ from muster.submitters.kubernetes.mirror import Mirror
 from muster.submitters.kubernetes.pods import Pod
 from muster.submitters.kubernetes.settings import KubernetesSettings
 from muster.submitters.kubernetes.spark_operator import applications, manifests, reports
-from muster.submitters.kubernetes.spark_operator.applications import ANSWER, KIND, Application, path_to
+from muster.submitters.kubernetes.spark_operator.applications import (
+    ANSWER,
+    ANSWERED,
+    KIND,
+    Application,
+    path_to,
+)
 from muster.submitters.kubernetes.tailoring import PATIENCE_SECONDS
 from muster.submitters.protocol import Arrival, Origin, Refused, Tailoring, Unreachable
 
@@ -131,7 +137,7 @@ class SparkOperator:
 
     def answer(self, arrival: str, words: str) -> None:
         namespace, name, uid = arrival.split("/")
-        change = {"metadata": {"uid": uid, "annotations": {ANSWER: words}}}
+        change = {"metadata": {"uid": uid, "annotations": {ANSWER: words, ANSWERED: uid}}}
         self._api.call_unless(404, "PATCH", path_of(KIND, namespace, name), change)
 
     def _of(self, key: str) -> list[Object]:
