@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from muster.specs.frameworks import FRAMEWORKS, prepare, render
+from muster.specs.frameworks import deciding_tasks, prepare, render
 from muster.specs.launch import Address, Gang, Member
 from tests.specs.support import job, problems
 
@@ -29,6 +29,7 @@ def test_every_task_knows_who_it_is_and_where_its_peers_are():
         "MUSTER_ATTEMPT": "2",
         "MUSTER_ROLE": "worker",
         "MUSTER_INDEX": "1",
+        "JOB_COMPLETION_INDEX": "1",
         "MUSTER_DEVICES": "{}",
         "CUDA_VISIBLE_DEVICES": "",
         "PYTHONUNBUFFERED": "1",
@@ -89,11 +90,11 @@ def test_pytorch_ranks(roles, ranks, deciding):
         assert env["WORLD_SIZE"] == env["PET_NNODES"] == str(len(ranks))
         assert env["MASTER_ADDR"] == env["PET_MASTER_ADDR"] == "127.0.0.1"
         assert env["MASTER_PORT"] == env["PET_MASTER_PORT"] == "20000"
-    assert FRAMEWORKS["pytorch"].deciding_roles(prepare(job(text))[0]) == deciding
+    assert {task.partition("-")[0] for task in deciding_tasks(prepare(job(text))[0])} == deciding
 
 
 def test_a_generic_job_waits_for_every_role():
-    assert FRAMEWORKS["generic"].deciding_roles(job("roles: {master: , other: }")) == {"master", "other"}
+    assert deciding_tasks(job("roles: {master: , other: }")) == {"master-0", "other-0"}
 
 
 @pytest.mark.parametrize(
@@ -129,7 +130,7 @@ def test_gloo_is_kept_to_loopback_only_on_one_machine(host, interface):
         ),
         (
             "{framework: pytorch, roles: {master: {replicas: 2}}}",
-            "roles.master.replicas: There is one master. Make the others workers.",
+            "roles.master.replicas: A pytorch job has only one master.",
         ),
     ],
 )
