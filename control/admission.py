@@ -29,6 +29,7 @@ from muster.specs.errors import (
 from muster.specs.job import JobSpec
 from muster.specs.limits import how_to_raise
 from muster.specs.quantities import WHOLE, is_device
+from muster.specs.queue_paths import full_path
 from muster.specs.queue_rules import default_time_limit, inherited
 from muster.submitters.protocol import Arrival, Submitter
 from muster.submitters.registry import BrokenPlugin
@@ -138,8 +139,10 @@ def open_submitter(cluster: Cluster, user: User) -> Submitter:
 
 
 def find_leaf(tree: QueueTree, typed: str) -> Queue:
+    # No two queues differ only in case, and YuniKorn's labels may be in any.
+    alike = (path for path in tree.queues if path.lower() == full_path(typed.lower()))
     try:
-        queue = tree.find(typed)
+        queue = tree.find(typed if full_path(typed) in tree.queues else next(alike, typed))
     except NotFound as missing:
         raise CannotRun.at("queue", str(missing)) from None
     if not tree.is_leaf(queue.path):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from muster.specs.errors import Refusal
 from muster.specs.frameworks import deciding_tasks
 from muster.specs.quantities import GIB, MIB
-from tests.imports.files import batch, error_in, job_from, kubeflow, manifest, replica, spark
+from tests.imports.files import batch, error_in, job_from, kubeflow, manifest, replica, spark, template
 
 WORKER = "spec.tfReplicaSpecs.Worker"
 MAIN = f"{WORKER}.template.spec.containers[0]"
@@ -228,6 +228,45 @@ def test_dynamic_allocation_runs_at_its_initial_size(keys):
     assert (spec.roles["executor"].replicas, "initial size of 3" in notes, spec.spark.conf) == (3, True, {})
 
 
+def test_a_gpu_in_a_spark_template_is_counted():
+    spec, _ = job_from(
+        spark(executor={"template": template(resources={"limits": {"nvidia.com/gpu": 2, "cpu": 9}})})
+    )
+    assert spec.roles["executor"].resources == {"cpu": 1000, "memory": GIB, "gpu": 2000}
+
+
+def test_spark_properties_that_shape_a_pod_go_into_its_template():
+    claim = "executor.volumes.persistentVolumeClaim.data"
+    conf = {
+        f"{claim}.mount.path": "/data",
+        f"{claim}.options.claimName": "sets",
+        "executor.node.selector.pool": "gpu",
+        "node.selector.pool": "any",
+        "executor.secretKeyRef.KEY": "s3:key",
+        "allocation.batch.size": "9",
+    }
+    conf = {f"spark.kubernetes.{key}": value for key, value in conf.items()} | {"spark.jars": "old.jar"}
+    spec, notes = job_from(spark(sparkConf=conf, deps={"jars": ["new.jar"]}))
+    main = {
+        "name": "main",
+        "env": [{"name": "KEY", "valueFrom": {"secretKeyRef": {"name": "s3", "key": "key"}}}],
+        "volumeMounts": [{"name": "data", "mountPath": "/data"}],
+    }
+    assert spec.roles["executor"].pod_template["spec"] == {
+        "nodeSelector": {"pool": "gpu"},
+        "volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "sets"}}],
+        "containers": [main],
+    }
+    assert spec.spark.conf == {"spark.kubernetes.allocation.batch.size": "9", "spark.jars": "new.jar"}
+    assert ("sparkConf.spark.jars was not" in notes, "batch.size has an effect only" in notes) == (True, True)
+
+
+def test_a_reference_to_a_label_that_only_kubeflow_sets_is_noted():
+    source = {"fieldRef": {"fieldPath": "metadata.labels['training.kubeflow.org/job-name']"}}
+    _, notes = job_from(worker(env=[{"name": "JOB", "valueFrom": source}]))
+    assert notes.startswith(f"{WORKER}.template: Muster's pods have no training.kubeflow.org/job-name,")
+
+
 def test_submarine_keeps_its_units_and_its_plain_commands():
     spec, notes = job_from(submarine("cpu=4, memory=2048M,nvidia.com/gpu=1,disk=3", envVars={"B": "2"}))
     role = spec.roles["worker"]
@@ -304,10 +343,14 @@ def test_a_saved_list_with_other_documents_is_the_same_job():
             worker(resources={"requests": {"cpu": 2}, "limits": {"cpu": 1}}),
             f"{MAIN}.resources.limits.cpu: This is less",
         ),
+        (
+            worker(resources={"limits": {"rdma/a": 1, "rdma/b": 2}}),
+            f"{MAIN}.resources.limits.rdma/b: Another",
+        ),
         (worker(command="train"), f"{MAIN}.command: Write this as a list"),
         (
             worker(command=None, args=["$(TF_CONFIG)"]),
-            f"{MAIN}.command: Muster can put $(VARIABLES) into the args only",
+            f"{MAIN}.args: Muster can put $(VARIABLES) into the args only",
         ),
         (
             worker(metadata={"labels": {"queue": "a", "kueue.x-k8s.io/queue-name": "b"}}),

@@ -22,11 +22,24 @@ def test_a_manifest_runs_and_keeps_its_notes(local_pool):
     assert json.loads(local_pool.admin.log(reply["id"]))["task"] == {"type": "worker", "index": 0}
 
 
+def test_a_cluster_without_pods_says_what_it_ignores(pool):
+    notes = pool.admin.ok("POST", "jobs/", spark({"nodeSelector": {"a": "b"}}))["notes"]
+    assert "What spec.driver says of the pod is ignored: the cluster lab is not Kubernetes." in notes
+
+
 def test_an_indexed_job_knows_its_index(local_pool):
     indexed = batch(
         {"completions": 2, "completionMode": "Indexed"}, command=["echo", "$(JOB_COMPLETION_INDEX)"]
     )
     assert local_pool.admin.log(local_pool.run(indexed)["id"], "task=worker-1") == "1\n"
+
+
+def test_a_queue_label_may_be_in_another_case(pool):
+    pool.queues({"name": "Research"})
+    assert (
+        pool.admin.ok("POST", "jobs/", batch(metadata={"labels": {"queue": "root.research"}}))["queue"]
+        == "root.Research"
+    )
 
 
 def test_a_saved_list_gives_a_list(pool):

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.frameworks.real import example, printed
-from tests.imports.files import kubeflow, replica
+from tests.imports.files import batch, kubeflow, replica
 from tests.kubernetes.lab import IMAGE
 from tests.kubernetes.lending import lent
 
@@ -55,3 +55,19 @@ def test_a_manifest_without_a_command_gives_its_args_to_the_image(real, lab):
         "master\n",
         f"1 {pod}\n",
     ]
+
+
+def test_an_indexed_jobs_variables_reach_all_its_containers(real):
+    index = {"fieldRef": {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}}
+    env = [
+        {"name": "BASE", "value": "/out"},
+        {"name": "NODE", "valueFrom": index},
+        {"name": "OUT", "value": "$(BASE)/$(NODE)"},
+    ]
+    shared = {"image": IMAGE, "volumeMounts": [{"name": "v", "mountPath": "/v"}]}
+    step = shared | {"name": "pick", "command": ["sh", "-c", "echo shard $JOB_COMPLETION_INDEX >/v/input"]}
+    pod = {"initContainers": [step], "volumes": [{"name": "v", "emptyDir": {}}]}
+    indexed = batch(
+        {"completions": 2}, pod=pod, env=env, command=["sh", "-c", "echo $(OUT); cat /v/input"], **shared
+    )
+    assert real.admin.log(real.run(indexed)["id"], "task=worker-1") == "/out/1\nshard 1\n"

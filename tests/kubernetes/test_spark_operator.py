@@ -138,18 +138,34 @@ def test_a_failed_submission_is_told_in_the_operators_words(kube, operator):
     )
 
 
-def test_a_pod_that_is_larger_than_its_room_is_not_let_in(kube, operator, lab):
+@pytest.mark.parametrize("role", ["driver", "executor"])
+def test_a_pod_that_is_larger_than_its_room_fails_the_job_at_once(kube, operator, lab, role):
     job_id = kube.admin.submit(application())
     kube.until(operator.listed)
-    operator.make_pod("driver", memory="2Gi")
+    if role == "executor":
+        operator.make_pod("driver")
+        kube.reach(job_id, "running")
+    operator.make_pod(role, memory="2Gi")
     assert (
         "asks for 2 GiB of memory, and only 896 MiB of memory had been reserved"
         in kube.reach(job_id, "failed")["reason"]
     )
 
 
+def test_a_copy_of_one_that_has_run_is_taken_in_at_its_initial_size(kube, operator, lab):
+    operator.create(application(suspend=True, dynamicAllocation={"enabled": True, "maxExecutors": 9}))
+    run_pods(kube, operator, lab)
+    ran = operator.only()
+    assert "dynamicAllocation" not in ran["spec"]
+    operator.delete()
+    kube.until(lambda: not operator.listed())
+    operator.create(application() | {"spec": ran["spec"] | {"suspend": True}})
+    run_pods(kube, operator, lab)
+    assert Job.objects.count() == 2
+
+
 def test_properties_cannot_get_around_the_allowlist(kube):
-    key = "spark.kubernetes.executor.volumes.hostPath.v.options.path"
+    key = "spark.kubernetes.executor.podTemplateFile"
     said = kube.admin.refused(403, "POST", "jobs/", application(sparkConf={key: "/"}))
     assert said.startswith(f"spec.sparkConf.{key}: Use the role's pod_template.")
 

@@ -1,6 +1,7 @@
 """Frameworks, and what is done with one: preparing a job, rendering an attempt, and judging it."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
@@ -74,6 +75,10 @@ def _notes(typed: JobSpec, spec: JobSpec, framework: Framework) -> Iterator[str]
     if typed.spark and spec.spark:
         for key in (key for key in typed.spark.conf if key not in spec.spark.conf):
             yield f"spark.conf.{key} was dropped: Muster sets it, and keeps the executors at their number."
+        for key in (
+            key for key in spec.spark.conf if re.match(r"spark\.kubernetes\.(?!memoryOverhead)", key)
+        ):
+            yield f"spark.conf.{key} has an effect only on a cluster with the spark-operator plugin."
     for role in spec.roles.keys() - map(framework.role_named, typed.roles):
         yield f"It has no {role}, so one was added."
 

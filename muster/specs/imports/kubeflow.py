@@ -37,7 +37,7 @@ def read_training_job(top: Part) -> dict[str, Any]:
 
     def policy(key: str) -> Part:
         """Older versions have these directly in the spec."""
-        return spec["runPolicy"][key] or spec[key]
+        return spec[key] or spec["runPolicy"][key]
 
     scheduling.name_queue(policy("schedulingPolicy")["queue"])
     read_suspend(policy("suspend"))
@@ -84,7 +84,9 @@ def _awaited(policy: Part, kind: Kind, roles: dict[str, RoleReader]) -> list[str
 def _torchrun_options(spec: Part) -> dict[str, str]:
     elastic = spec["elasticPolicy"]
     if elastic:
-        elastic.note("The job runs at its initial size, and neither grows nor shrinks.")
+        elastic.note(
+            "The job runs at its initial size, and neither grows nor shrinks. No PET_RDZV_ variable is set."
+        )
     processes = (spec["nprocPerNode"] or elastic["nProcPerNode"]).becomes("env.PET_NPROC_PER_NODE")
     # Muster's default is one for each GPU, which is what `auto` is for.
     count = "" if processes.text() == "auto" else processes.text()

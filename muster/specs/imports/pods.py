@@ -1,5 +1,7 @@
 """From a pod template to a role. What a role has no key for stays in its `pod_template`."""
 
+import json
+import re
 from typing import Any
 
 from muster.specs.errors import join_field
@@ -8,7 +10,7 @@ from muster.specs.imports.amounts import Amounts, amount_of, kind_of
 from muster.specs.imports.reading import Part, without_blanks
 from muster.specs.imports.scheduling import BOOKKEEPING, MUSTER_SCHEDULES, QUEUE_KEYS, Scheduling
 from muster.specs.imports.variables import Variables
-from muster.specs.pod_templates import MAIN, SIDES
+from muster.specs.pod_templates import MAIN, OWN_PREFIX, SIDES
 from muster.specs.quantities import CPU, MEMORY, is_device
 
 _NOT_FOR_MUSTERS_PODS = {
@@ -19,7 +21,16 @@ _NOT_FOR_MUSTERS_PODS = {
     "Muster names each task, and lists the names in MUSTER_HOSTS.": ("hostname", "subdomain"),
     "": ("activeDeadlineSeconds", "resources"),
 }
-_CONTROLLERS_LABELS = ("batch.kubernetes.io/", "controller-uid", "job-name", "training.kubeflow.org/")
+_CONTROLLERS_LABELS = (
+    "batch.kubernetes.io/",
+    "controller-uid",
+    "job-name",
+    "training.kubeflow.org/",
+    f"{OWN_PREFIX}/",
+)
+_CONTROLLERS_FIELD = re.compile(
+    r"metadata\.\w+\['((?:batch\.kubernetes\.io/|training\.kubeflow\.org/|job-name)[\w-]*)"
+)
 _ONLY_FOR_CONTAINERS = ("capabilities", "allowPrivilegeEscalation", "privileged", "readOnlyRootFilesystem")
 _OFFERED_VARIABLES = {"JOB_COMPLETION_INDEX", "PET_NPROC_PER_NODE"}
 _INDEX_FIELDS = ("job-completion-index", "replica-index")
@@ -72,6 +83,8 @@ class RoleReader:
             elif key not in ("command", "args", "resources", "env", "ports") and not part.is_read:
                 self.to_main(key, part)
         self._read_ports(main["ports"])
+        if found := _CONTROLLERS_FIELD.search(json.dumps([self.spec, self.main, self._sidecars])):
+            template.note(f"Muster's pods have no {found[1]}, so a fieldRef to it reads as empty.")
         return main
 
     def to_pod(self, key: str, part: Part) -> None:
@@ -138,7 +151,9 @@ class RoleReader:
             name, value = entry["name"].required().text(), entry["value"]
             source = entry["valueFrom"]["fieldRef"]["fieldPath"].value
             if isinstance(source, str) and any(part in source for part in _INDEX_FIELDS):
-                entry.drop("A task's index is in MUSTER_INDEX.")
+                entry.take()
+                self._variables.later.add(name)
+                self.add_to_main("env", {"name": name, "value": "$(MUSTER_INDEX)"}, entry)
             elif entry["valueFrom"] or self._variables.waits(value.text()):
                 self._variables.later.add(name)
                 self.env.pop(name, None)
@@ -170,13 +185,16 @@ class RoleReader:
 
     def read_container(self, main: Part) -> None:
         """Its program and its resources."""
-        self.read_program(main["command"].texts(), main["args"].texts(), main["command"])
+        command, args = main["command"], main["args"]
+        self.read_program(command.texts(), args.texts(), command or args or command)
         sides: dict[str, Amounts] = {side: {} for side in SIDES}
         main["resources"].becomes(f"{self.field}.resources")
         # A limit is also the request, unless that is given.
         for side in reversed(SIDES):
             for name, part in main["resources"][side].keyed().items():
                 if kind := kind_of(name, part):
+                    if kind in sides[side]:
+                        raise part.error(f"Another resource here is the device kind {kind} too. Keep one.")
                     sides[side][kind] = amount_of(kind, part.becomes(f"{self.field}.resources.{kind}"))
                     part.becomes(f"{self.field}.{side}.{kind}")
                 else:

@@ -36,7 +36,12 @@ class Imported:
     def reworded(self, note: str) -> str:
         """For a note that starts with a field."""
         found = re.match(r"(?:roles|env|spark)\.[^\s]*[^\s:]", note) if self.places else None
-        return self.place_of(found[0]) + note[found.end() :] if found else note
+        if not found:
+            return note
+        place = self.place_of(found[0])
+        # The rest of that place has become the role itself.
+        subject = f"What {place} says of the pod" if found[0].endswith(".pod_template") else place
+        return subject + note[found.end() :]
 
     @contextmanager
     def in_its_own_terms(self) -> Iterator[None]:

@@ -25,6 +25,7 @@ _DEPENDENCIES = {
     "excludePackages": "spark.jars.excludes",
     "repositories": "spark.jars.repositories",
 }
+_A_FIELD_WINS = "A field of the application says otherwise."
 _DYNAMIC = "spark.dynamicAllocation."
 
 
@@ -44,8 +45,7 @@ def read_spark_application(top: Part) -> dict[str, Any]:
     readers = {role: RoleReader(role, FRAMEWORKS[SPARK], scheduling, replicas[role]) for role in SPARK_ROLES}
     for role, reader in readers.items():
         spec[role].becomes(reader.field)
-        read_pod(reader, spec, role)
-        _read_size(reader, spec, role, conf)
+        _read_size(reader, spec, role, conf, read_pod(reader, spec, role))
     # Spark replaces an executor that is lost, and the application goes on.
     readers[EXECUTOR].role["restart"] = "on_failure"
     spark = {
@@ -69,7 +69,7 @@ def read_spark_application(top: Part) -> dict[str, Any]:
 def _setting(own: Part, in_conf: Part) -> Part:
     """The operator passes a field after sparkConf, so the field wins."""
     if own and in_conf and own.value != in_conf.value:
-        in_conf.drop("A field of the role says otherwise.")
+        in_conf.drop(_A_FIELD_WINS)
     in_conf.take()
     return own or in_conf or own
 
@@ -92,7 +92,7 @@ def _heap(text: str) -> int:
     return jvm_bytes(text)
 
 
-def _read_size(reader: RoleReader, spec: Part, role: str, conf: dict[str, str]) -> None:
+def _read_size(reader: RoleReader, spec: Part, role: str, conf: dict[str, str], in_template: Amounts) -> None:
     own, given, field = spec[role], spec["sparkConf"], reader.field
 
     def setting(key: str, conf_key: str) -> Part:
@@ -103,7 +103,7 @@ def _read_size(reader: RoleReader, spec: Part, role: str, conf: dict[str, str]) 
     slots = cores.parsed(whole_cores) if cores else 1
     resources: Amounts = {
         CPU: amount_of(CPU, request) if request else slots,
-        MEMORY: f"{heap.parsed(_heap) // MIB}Mi" if heap else "1Gi",
+        MEMORY: f"{heap.parsed(_heap if own['memory'] else jvm_bytes) // MIB}Mi" if heap else "1Gi",
     }
     (request or cores).becomes(f"{field}.resources.{CPU}")
     heap.becomes(f"{field}.resources.{MEMORY}")
@@ -112,7 +112,7 @@ def _read_size(reader: RoleReader, spec: Part, role: str, conf: dict[str, str]) 
     for key, name in (("memoryOverhead", "memoryOverhead"), ("javaOptions", "extraJavaOptions")):
         if part := setting(key, f"spark.{{}}.{name}"):
             conf[f"spark.{role}.{name}"] = part.becomes(f"spark.conf.spark.{role}.{name}").text()
-    resources |= _devices(own["gpu"], given, role, field)
+    resources |= in_template | _devices(own["gpu"], given, role, field)
     limits = {MEMORY: resources[MEMORY]}
     if most := own["memoryLimit"].becomes(f"{field}.limits.{MEMORY}"):
         limits[MEMORY] = f"{most.parsed(_heap) // MIB}Mi"
@@ -145,16 +145,20 @@ def _devices(gpu: Part, conf: Part, role: str, field: str) -> Amounts:
 
 def _other_conf(spec: Part, conf: dict[str, str]) -> dict[str, str]:
     spec["sparkConf"].becomes("spark.conf", whole=True)
+    spec["sparkConf"]["spark.cores.max"].drop("The executors' instances and cores decide this.")
+    fields = {f"spark.hadoop.{key}": value for key, value in spec["hadoopConf"].text_map().items()}
+    fields |= without_blanks(
+        {name: ",".join(spec["deps"][key].texts()) for key, name in _DEPENDENCIES.items()}
+    )
+    for key in (key for key in fields if spec["sparkConf"][key].value != fields[key]):
+        spec["sparkConf"][key].drop(_A_FIELD_WINS)
     rest = {key: part.text() for key, part in spec["sparkConf"].keyed().items() if not part.is_read}
-    rest |= {f"spark.hadoop.{key}": value for key, value in spec["hadoopConf"].text_map().items()}
-    for key, name in _DEPENDENCIES.items():
-        rest |= without_blanks({name: ",".join(spec["deps"][key].texts())})
     if factor := spec["memoryOverheadFactor"]:
         name = "spark.kubernetes.memoryOverheadFactor"
         rest[name] = factor.becomes(f"spark.conf.{name}").text()
     if spec["pythonVersion"].value in ("3", 3):
         spec["pythonVersion"].take()
-    return rest | conf
+    return rest | fields | conf
 
 
 def _retries(policy: Part) -> int | None:

@@ -4,6 +4,7 @@ import json
 import zlib
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
+from dataclasses import replace
 from math import ceil
 
 from muster.specs.launch import Address, Gang, Launch, TaskLaunch
@@ -31,6 +32,7 @@ code=$?
 while [ "$stopping" ] && kill -0 -1 2>/dev/null; do sleep 0.2 2>/dev/null || sleep 1; done
 exit $code
 """
+_IDENTITY = ("MUSTER_JOB_ID", "MUSTER_ATTEMPT", "MUSTER_ROLE", "MUSTER_INDEX")
 _NOT_TO_BE_EVICTED = {
     "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
     "karpenter.sh/do-not-disrupt": "true",
@@ -174,6 +176,10 @@ def task_pod(
         "args" if task.to_entry_point else "command": list(map(gate.literal, _command(task))),
         "env": environment(task, main.get("env", ())),
     }
+    identity = replace(task, env={name: task.env[name] for name in _IDENTITY if name in task.env})
+    for _, other in containers_of(pod):
+        if other is not main and other["name"] not in (names.GATE, names.PULL):
+            other["env"] = environment(identity, other.get("env", ()))
     if task.workdir:
         main["workingDir"] = task.workdir
     return pod
@@ -204,4 +210,6 @@ def environment(task: TaskLaunch, from_template: Sequence[Object]) -> list[Objec
         return {name: {"name": name, "value": gate.literal(variables[name])} for name in kept}
 
     named = {variable.get("name", ""): variable for variable in from_template}
-    return list((plain(task.default_env) | named | plain(task.env)).values())
+    # The template's come last, since the kubelet puts only earlier variables into a later one.
+    given = plain(task.default_env) | plain(task.env)
+    return list((given | named | plain(task.env)).values())

@@ -2,25 +2,24 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from math import ceil
-from typing import TypeVar
 
 from muster.specs.errors import Refusal
 from muster.specs.job import JobSpec
 from muster.specs.launch import Address, Gang, Launch, TaskLaunch
 from muster.specs.quantities import GPU
 from muster.submitters import dcgm
-from muster.submitters.kubernetes import gangs, manifests, names, nodes, pods
+from muster.submitters.kubernetes import gangs, manifests, names, nodes
 from muster.submitters.kubernetes.api import Api, Object, Rejected, path_of, selector
 from muster.submitters.kubernetes.logs import Logs
 from muster.submitters.kubernetes.mirror import Mirror
-from muster.submitters.kubernetes.placeholders import placeholder_pods
+from muster.submitters.kubernetes.own_pods import OwnPods, each
 from muster.submitters.kubernetes.pods import Pod
+from muster.submitters.kubernetes.provisioning import Provisioner
 from muster.submitters.kubernetes.refusals import verdict_on
 from muster.submitters.kubernetes.settings import KubernetesSettings
 from muster.submitters.kubernetes.spark_operator.plugin import SparkOperator
@@ -41,9 +40,6 @@ from muster.submitters.protocol import (
     Tailoring,
 )
 
-T = TypeVar("T")
-
-AT_ONCE = 8
 MOST_KEYS_NAMED = 100
 # Changes come in bursts, and each look costs Muster a round of queries.
 SETTLE_SECONDS = 0.1
@@ -59,8 +55,10 @@ class KubernetesSubmitter(Submitter):
         super().__init__(settings, context)
         self.owner = names.fingerprint(f"{context.installation} {settings.name}")
         api = self._api = Api(settings)
+        self._pods = OwnPods(api, settings, self.owner)
+        self._provisioner = Provisioner(api, settings, self._pods)
         self._own: Mirror[Pod] = Mirror(
-            api, path_of("pods"), {"labelSelector": f"{names.OWNER}={self.owner}"}, self._digest
+            api, path_of("pods"), {"labelSelector": f"{names.OWNER}={self.owner}"}, self._pods.digest
         )
         self._foreign: Mirror[nodes.ForeignPod] = Mirror(
             api,
@@ -79,9 +77,6 @@ class KubernetesSubmitter(Submitter):
         )
         self._changed_here: set[str] = set()
         self._runs: Mapping[tuple[str, str], list[Pod]] = {}
-
-    def _digest(self, raw: Object, before: Pod | None = None) -> Pod:
-        return pods.digest(raw, before, self.settings.resources)
 
     def tailor(self, spec: JobSpec, origin: Origin) -> Tailoring:
         tailoring = self._tailor.tailor(spec, origin)
@@ -131,7 +126,7 @@ class KubernetesSubmitter(Submitter):
 
     def catch_up(self, keys: Collection[str]) -> None:
         among = f"{names.KEY} in ({','.join(keys)})" if len(keys) <= MOST_KEYS_NAMED else names.KEY
-        self._own.catch_up(partial(self._listed, among), lambda pod: pod.key in keys)
+        self._own.catch_up(partial(self._pods.listed, among), lambda pod: pod.key in keys)
         if self._spark:
             self._spark.catch_up(keys)
 
@@ -191,7 +186,7 @@ class KubernetesSubmitter(Submitter):
                 return str(self._api.call("POST", path_of("pods", namespace), pod)["metadata"]["uid"])
             except Rejected as rejection:
                 # A quota is checked before the name is, so a repeat is not always told 409.
-                for there in self._pods(f"{names.KEY}={key}"):
+                for there in self._pods.fresh(f"{names.KEY}={key}"):
                     if there.name == pod["metadata"]["name"]:
                         return there.uid
                 alike = sum(member.role == task.member.role for member in launch.gang.members)
@@ -205,7 +200,7 @@ class KubernetesSubmitter(Submitter):
                         key, self.owner, names.pod_name(key, first.name, first.run), uid
                     )
                     self._api.call_unless(409, "POST", path_of("services", namespace), service)
-                _each(create, tasks[1:])
+                each(create, tasks[1:])
 
     @contextmanager
     def _unless_stopped(self, launch: Launch) -> Iterator[bool]:
@@ -213,7 +208,9 @@ class KubernetesSubmitter(Submitter):
         key = launch.gang.key
         try:
             if wanted := not self._tombstones.has(key):
-                self._clear_the_way(launch.gang.job_id, {task.member.node for task in launch.tasks})
+                self._provisioner.clear_the_way(
+                    launch.gang.job_id, {task.member.node for task in launch.tasks}
+                )
             yield wanted
             if wanted and self._tombstones.has(key):
                 self.stop(key, 0)
@@ -228,18 +225,18 @@ class KubernetesSubmitter(Submitter):
         return self._tailor.with_task(self._tailor.defaults(Origin()), task.image, task.member.size, {})
 
     def tend(self, key: str) -> None:
-        listed = {raw["metadata"]["uid"]: raw for raw in self._listed(f"{names.KEY}={key}")}
-        its_pods = list(map(self._digest, listed.values()))
+        listed = {raw["metadata"]["uid"]: raw for raw in self._pods.listed(f"{names.KEY}={key}")}
+        its_pods = list(map(self._pods.digest, listed.values()))
         if self._spark and any(pod.spark_role for pod in its_pods) and not self._tombstones.has(key):
             self._spark.seat(key, its_pods, listed)
         gang = gangs.by_attempt(its_pods).get(key, {})
         ready, when = gangs.to_release(gang)
         # `stop` leaves its mark before it lists the pods. So it will end each that is released here.
         if ready and not self._tombstones.has(key):
-            _each(lambda pod: self._annotate(pod, names.RELEASED, when), ready)
-        _each(lambda pod: self._delete(pod, None), gangs.to_clear(gang))
+            each(lambda pod: self._pods.annotate(pod, names.RELEASED, when), ready)
+        each(lambda pod: self._pods.delete(pod, None), gangs.to_clear(gang))
         if waiting := gangs.unbound(gang.values()):
-            self._clear_the_way(None, {pod.planned_node for pod in waiting})
+            self._provisioner.clear_the_way(None, {pod.planned_node for pod in waiting})
 
     def stop(self, key: str, grace: float) -> None:
         try:
@@ -248,15 +245,8 @@ class KubernetesSubmitter(Submitter):
                 self._spark.stop(key)
         finally:
             # With no grace at all the pod would go at once, and nobody would confirm that its processes had.
-            self._delete_all(key, max(ceil(grace), 1))
+            self._pods.delete_all(key, max(ceil(grace), 1))
             self._note_change(key)
-
-    def _delete_all(self, key: str, seconds: int) -> None:
-        left = (pod for pod in self._pods(f"{names.KEY}={key}") if not pod.report.gone)
-        _each(
-            lambda pod: self._delete(pod, seconds),
-            [pod for pod in left if pod.grace is None or pod.grace > seconds],
-        )
 
     def forget(self, key: str) -> None:
         def remove(pod: Pod) -> None:
@@ -268,18 +258,10 @@ class KubernetesSubmitter(Submitter):
             self._api.call_unless(404, "PATCH", pod.path, change)
 
         self._tombstones.add(key)
-        _each(remove, self._pods(f"{names.KEY}={key}"))
+        each(remove, self._pods.fresh(f"{names.KEY}={key}"))
         if self._spark:
             self._spark.forget(key)
         self._note_change(key)
-
-    def _delete(self, pod: Pod, grace: int | None) -> None:
-        if pod.grace is None:
-            self._annotate(pod, names.DELETED, names.AFTER_EXIT if pod.log_is_over else names.TO_STOP)
-        self._api.call_unless(404, "DELETE", pod.path, {"gracePeriodSeconds": grace})
-
-    def _annotate(self, pod: Pod, name: str, value: str) -> None:
-        self._api.call_unless(404, "PATCH", pod.path, {"metadata": {"annotations": {name: value}}})
 
     def arrivals(self, *, fresh: bool = False) -> Sequence[Arrival] | None:
         return self._spark.arrivals(fresh=fresh) if self._spark else None
@@ -292,48 +274,7 @@ class KubernetesSubmitter(Submitter):
         return Counter(pod.placeholder_for for pod in self._own.current().values() if pod.placeholder_for)
 
     def provision(self, demands: Sequence[Demand]) -> Mapping[int, str]:
-        own, wanted = self._pods(), {demand.job_id for demand in demands}
-        placeholders = [pod for pod in own if pod.placeholder_for]
-        self._remove(pod for pod in placeholders if pod.placeholder_for not in wanted)
-        # A new placeholder could take the place that is planned for one of them.
-        if not demands or gangs.unbound(own):
-            return {}
-        there, label = {pod.name for pod in placeholders}, self.settings.gpu_model_label
-        picky = any(role.gpu_model for demand in demands for role in demand.spec.roles.values())
-        pages = self._api.pages(path_of("nodes"), {"labelSelector": label}) if picky else ()
-        models = {node["metadata"]["labels"][label] for page in pages for node in page["items"]}
-        refusals = {}
-        for demand in demands:
-            path = path_of("pods", demand.tailoring.details["namespace"])
-            missing = [
-                pod
-                for pod in placeholder_pods(demand, self.settings, self.owner, models)
-                if pod["metadata"]["name"] not in there
-            ]
-            try:
-                _each(partial(self._api.call_unless, 409, "POST", path), missing)
-            except Rejected as rejection:
-                refusals[demand.job_id] = str(rejection)
-        return refusals
-
-    def _clear_the_way(self, job_id: int | None, planned_nodes: set[str]) -> None:
-        """All of a job's placeholders go, since one that is pending would take the room of one that went."""
-        placeholders = self._pods(names.PLACEHOLDER) if self.settings.grows else []
-        jobs = {job_id, *(pod.placeholder_for for pod in placeholders if pod.node in planned_nodes)}
-        for bound in (False, True):
-            self._remove(
-                pod for pod in placeholders if pod.placeholder_for in jobs and bool(pod.node) == bound
-            )
-
-    def _remove(self, placeholders: Iterable[Pod]) -> None:
-        _each(lambda pod: self._api.call_unless(404, "DELETE", pod.path), list(placeholders))
-
-    def _listed(self, *conditions: str) -> list[Object]:
-        query = {"labelSelector": ",".join([f"{names.OWNER}={self.owner}", *conditions])}
-        return [raw for page in self._api.pages(path_of("pods"), query) for raw in page["items"]]
-
-    def _pods(self, *conditions: str) -> list[Pod]:
-        return list(map(self._digest, self._listed(*conditions)))
+        return self._provisioner.provision(demands)
 
     def _note_change(self, key: str) -> None:
         if self._own.is_running:
@@ -346,9 +287,3 @@ class KubernetesSubmitter(Submitter):
         if self._spark:
             self._spark.mirror.close()
         self._api.close()
-
-
-def _each(call: Callable[[T], object], items: Sequence[T]) -> None:
-    """After the first failure, no more calls begin."""
-    with ThreadPoolExecutor(AT_ONCE) as pool:
-        list(pool.map(call, items))

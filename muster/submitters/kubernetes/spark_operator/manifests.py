@@ -147,6 +147,9 @@ def tied_to_attempt(application: Object, launch: Launch, owner: str) -> Object:
     _mark(tied["metadata"], labels, {SEATS: json.dumps(seats), EARLIER_RUN: run_of(application)})
     tied["spec"].setdefault("mode", "cluster")
     tied["spec"] |= {"suspend": False, "restartPolicy": {"type": "Never"}}
+    tied["spec"].pop("dynamicAllocation", None)
+    tied["spec"].setdefault("sparkConf", {})["spark.dynamicAllocation.enabled"] = "false"
+    tied["spec"][EXECUTOR]["instances"] = sum(member.role == EXECUTOR for member in gang.members)
     # Another scheduler would reserve the room a second time.
     tied["spec"].pop("batchScheduler", None)
     for role in SPARK_ROLES:

@@ -37,7 +37,9 @@ class SparkOperator:
     def tailor(self, spec: JobSpec, origin: Origin, pods: Tailoring) -> Tailoring:
         if origin.arrival:
             namespace, name, _ = origin.arrival.split("/")
-            note = f"It is the SparkApplication {namespace}/{name}, whose pods are as that says."
+            note = (
+                f"It is the SparkApplication {namespace}/{name}, and runs as that says, at its initial size."
+            )
             return replace(pods, details={**pods.details, "arrival": origin.arrival}, notes=[note])
         if not (spec.spark and spec.spark.application):
             return pods

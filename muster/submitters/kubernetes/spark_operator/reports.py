@@ -67,6 +67,19 @@ def task_reports(
             delay=own.delay if driver or task != _DRIVER else _delay(application),
             chore=chore or own.chore,
         )
+    return _with_refusals_on_the_driver(reports)
+
+
+def _with_refusals_on_the_driver(reports: dict[str, TaskReport]) -> dict[str, TaskReport]:
+    """The driver has started by then, and a job that has started would be tried again and again."""
+    for task, report in reports.items():
+        if task != _DRIVER and report.exit and report.exit.cause == Cause.REFUSED:
+            how, why = f"could not be given {task}", report.exit.message
+            end = reports[_DRIVER].exit or Exit(
+                cause=Cause.EXITED, at=0, code=1, message=how, last_output=why
+            )
+            reports[_DRIVER] = replace(reports[_DRIVER], exit=end)
+            reports[task] = replace(report, exit=None, gone=False)
     return reports
 
 
