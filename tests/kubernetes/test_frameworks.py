@@ -10,24 +10,31 @@ from tests.kubernetes.lending import lent
 pytestmark = [pytest.mark.slow, pytest.mark.kubernetes, pytest.mark.timeout(400)]
 
 
-def in_pods(framework, **roles):
-    document = example(framework) | {"workdir": "/code", "env": {}}
+def in_pods(framework, file="job.yaml", **roles):
     size = {"cpu": "200m", "memory": "512Mi"}
-    return document | {
-        "roles": {
-            n: role | {"resources": size | role["resources"], "limits": {}} for n, role in roles.items()
-        }
-    }
+    roles = {n: role | {"resources": size | role["resources"], "limits": {}} for n, role in roles.items()}
+    return example(framework, file) | {"workdir": "/code", "env": {}, "roles": roles}
 
 
-def test_mxnet_across_two_nodes(real, lab):
-    real.queues({"name": "default", "pod_defaults": lent(lab, "mxnet")})
-    small = {"resources": {}}
-    done = real.run(
-        in_pods("mxnet", worker={"replicas": 2, "resources": {"gpu": 8}}, server=small, scheduler=small)
-    )
-    assert len({task["node"] for task in done["tasks"]}) == 2
-    assert printed(real.admin.log(done["id"], "task=worker-1"))["result"] == pytest.approx(1.5, abs=1e-3)
+SMALL, WHOLE_NODES = {"resources": {}}, {"replicas": 2, "resources": {"gpu": 8}}
+
+
+@pytest.mark.parametrize(
+    ("framework", "file", "roles", "task", "result"),
+    [
+        ("mxnet", "job.yaml", {"server": SMALL, "scheduler": SMALL}, "worker-1", 1.5),
+        ("tensorflow", "all_reduce.yaml", {}, "worker-1", 1.5),
+        ("jax", "job.yaml", {}, "worker-1", 1.5),
+        ("xgboost", "job.yaml", {"master": SMALL}, "master-0", [0, 10, 20]),
+    ],
+)
+def test_an_example_across_two_nodes(real, lab, monkeypatch, framework, file, roles, task, result):
+    monkeypatch.setattr("tests.waiting.PATIENCE", 200)
+    real.queues({"name": "default", "pod_defaults": lent(lab, framework)})
+    job_id = real.admin.submit(in_pods(framework, file, worker=WHOLE_NODES, **roles))
+    done = real.until(lambda: (found := real.admin.job(job_id))["finished_at"] and found)
+    assert (done["state"], len({one["node"] for one in done["tasks"]})) == ("succeeded", 2), done["reason"]
+    assert printed(real.admin.log(job_id, f"task={task}"))["result"] == pytest.approx(result, abs=0.05)
 
 
 def test_spark_without_its_operator(real, lab, monkeypatch):

@@ -186,15 +186,17 @@ def test_case_13_workers_wait_for_a_name_that_resolves_late(real, lab):
     assert len(real.reach(job_id, "succeeded")["attempts"]) == 1
 
 
-def test_nobody_waits_for_the_name_of_a_peer_that_has_ended(real):
-    until_it_is_gone = "while nslookup worker-0.$(hostname -d). >/dev/null; do sleep 1; done"
-    # Kubernetes keeps the name of a pod that ends before it is seen to be ready.
-    command = f"[ $MUSTER_INDEX = 0 ] && sleep 3 && exit; {until_it_is_gone}; echo alone; exit 1"
-    job_id = real.admin.submit(small(command, replicas=2, role={"restart": "on_failure", "max_restarts": 1}))
-    real.until(lambda: real.admin.job(job_id)["tasks"][0]["state"] == "succeeded")
-    real.until(lambda: real.admin.log(job_id, "task=worker-1"))
-    real.reach(job_id, "failed")
-    assert real.admin.log(job_id, "task=worker-1").count("alone\n") == 2
+def test_nobody_waits_for_the_name_of_a_peer_that_has_ended(real, lab):
+    job_id = real.admin.submit(small("true", replicas=2))
+    real.schedule()
+    real.drive()
+    [service] = lab.api.call("GET", lab.path("services"))["items"]
+    lab.api.call("DELETE", lab.path("services", service["metadata"]["name"]))
+    real.until(lambda: all(names.RELEASED in pod["metadata"]["annotations"] for pod in lab.pods()))
+    # As if its own lookups had been quicker.
+    hurry = {"metadata": {"annotations": {names.RELEASED: names.AT_ONCE}}}
+    lab.api.call("PATCH", path_to(lab.pod_of(job_id)), hurry)
+    assert len(real.reach(job_id, "succeeded")["attempts"]) == 1
 
 
 def test_case_14_every_descendant_hears_of_a_stop_and_the_gpu_waits_for_them(real, lab):

@@ -107,7 +107,7 @@ class TestEnvironment(OnCluster):
         env = environment_of(cluster())
         assert {name for name in env if not name.startswith("MUSTER_")} == {
             *("PATH", "HOME", "USER", "LANG"),
-            *("PYTHONUNBUFFERED", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"),
+            *("PYTHONUNBUFFERED", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "JOB_COMPLETION_INDEX"),
         }
         assert "MUSTER_SECRET_KEY" not in env
         assert (env["PATH"], env["HOME"]) == (os.environ["PATH"], "/the/server/HOME")
