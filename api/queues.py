@@ -1,6 +1,5 @@
 import re
 
-from django.conf import settings
 from pydantic import RootModel
 from rest_framework.request import Request
 from rest_framework.response import Response
@@ -10,7 +9,6 @@ from control.previews import preview_edit
 from control.quotas import check_queue, check_tree, describe_queues, edit_queue, replace_tree
 from muster.specs import replies
 from muster.specs.errors import Conflict
-from muster.specs.imports import read_queues
 from muster.specs.queues import QueuesDocument, QueueSettings
 from queues.edits import describe_change
 from queues.models import QueueChange
@@ -86,9 +84,9 @@ class Tree(Endpoint):
         data, revision = self.document(), _expected_revision(request)
         if self.query(DryRun).dry_run:
             return answer(preview_edit(lambda: check_tree(data, actor=self.user, if_revision=revision)))
-        tree = replace_tree(data, actor=self.user, if_revision=revision)
-        notes = read_queues(data, settings.MUSTER_LIMITS).notes
-        return _tagged(Response(tree.as_data() | ({"notes": notes} if notes else {})), tree)
+        edit = replace_tree(data, actor=self.user, if_revision=revision)
+        notes = {"notes": edit.notes} if edit.notes else {}
+        return _tagged(Response(edit.after.as_data() | notes), edit.after)
 
 
 class Changes(Endpoint):

@@ -13,6 +13,7 @@ from control.submit import submit
 from jobs import attempts
 from jobs.models import Job
 from jobs.states import WAITING
+from jobs.transitions import Reason
 from muster.specs.errors import Forbidden, Refusal, quoted
 from muster.submitters.protocol import Arrival
 
@@ -58,4 +59,5 @@ def _accept(cluster: Cluster, arrival: Arrival) -> str:
 @transaction.atomic
 def _withdraw(job_id: int) -> None:
     if (job := attempts.lock_job(job_id)).state in WAITING:
-        attempts.withdraw(job)
+        reason = Reason("Cancelled: it was deleted on its cluster, or resumed there by hand.")
+        attempts.cancel_waiting(job, "the job was withdrawn", reason)

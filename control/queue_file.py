@@ -10,7 +10,6 @@ import bus
 from control.models import Digest
 from control.quotas import replace_tree
 from muster.specs.errors import Conflict, Malformed, Refusal
-from muster.specs.imports import read_queues
 from muster.specs.parsing import parse_document
 from queues.models import Revision
 
@@ -57,8 +56,7 @@ def _load(content: bytes | Refusal) -> Refusal | None:
     try:
         if isinstance(content, Refusal):
             raise content
-        replace_tree(data := parse_document(content, settings.MUSTER_LIMITS), actor=None)
-        for note in read_queues(data, settings.MUSTER_LIMITS).notes:
+        for note in replace_tree(parse_document(content, settings.MUSTER_LIMITS), actor=None).notes:
             logger.warning("In %s: %s", settings.MUSTER_QUEUES, note)
     except Refusal as error:
         refusal = error

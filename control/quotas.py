@@ -32,7 +32,7 @@ from queues.tree import Declared, QueueTree
 
 @dataclass(frozen=True)
 class Edit:
-    """An edit that has passed every check, and is not saved."""
+    """An edit that has passed every check."""
 
     before: QueueTree
     after: QueueTree
@@ -82,8 +82,9 @@ def check_queue(path: str, changes: Any, *, actor: User, if_revision: int | None
 
 
 @transaction.atomic
-def replace_tree(data: Any, *, actor: User | None, if_revision: int | None = None) -> QueueTree:
-    return _save(check_tree(data, actor=actor, if_revision=if_revision), actor)
+def replace_tree(data: Any, *, actor: User | None, if_revision: int | None = None) -> Edit:
+    edit = check_tree(data, actor=actor, if_revision=if_revision)
+    return replace(edit, after=_save(edit, actor))
 
 
 @transaction.atomic

@@ -116,7 +116,7 @@ def _changed(request: HttpRequest, form: Form, action: str) -> Form:
     if isinstance(file := request.FILES.get("file"), UploadedFile) and action == "open":
         return YamlForm({"yaml": _text_of(file)})
     if isinstance(form, YamlForm):
-        return _as_fields(request, form) if action == "form" else form
+        return _as_fields(form) if action == "form" else form
     if action == "show":
         return form
     if action == "yaml":
@@ -124,7 +124,7 @@ def _changed(request: HttpRequest, form: Form, action: str) -> Form:
     return form.with_role_added() if action == "add" else form.without_role(action.removeprefix("remove "))
 
 
-def _as_fields(request: HttpRequest, form: YamlForm) -> JobForm:
+def _as_fields(form: YamlForm) -> JobForm:
     if not form.text("yaml"):
         return JobForm.showing({})
     if not is_one_job(data := form.document()):

@@ -114,9 +114,7 @@ def cancel(job: Job, actor: User) -> None:
     """Safe to repeat. A job whose result is already known keeps it."""
     reason = Reason(f"Cancelled by {actor.username}.")
     if job.state in WAITING:
-        reservations.cancel(job, f"{actor.username} cancelled the job", actor=actor, leaves=True)
-        transition(job, Move.CANCEL, reason, actor=actor)
-        bus.nudge(bus.Work.SCHEDULE)
+        cancel_waiting(job, f"{actor.username} cancelled the job", reason, actor=actor)
     elif attempt := job.attempts.filter(finished_at=None).first():
         if not attempt.outcome:
             decide(attempt, Outcome.CANCELLED, Move.CANCEL, reason)
@@ -128,10 +126,8 @@ def cancel(job: Job, actor: User) -> None:
         stop(attempt, actor=actor)
 
 
-def withdraw(job: Job) -> None:
-    """For a waiting job that was declared on its back end, and is no longer there."""
-    reservations.cancel(job, "the job was withdrawn", leaves=True)
-    transition(
-        job, Move.CANCEL, Reason("Cancelled: it was deleted on its cluster, or resumed there by hand.")
-    )
+def cancel_waiting(job: Job, why: str, reason: Reason, *, actor: User | None = None) -> None:
+    """`why` is for the end of its reservation."""
+    reservations.cancel(job, why, actor=actor, leaves=True)
+    transition(job, Move.CANCEL, reason, actor=actor)
     bus.nudge(bus.Work.SCHEDULE)

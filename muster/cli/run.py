@@ -13,9 +13,8 @@ from muster.cli.output import AsJson, connect, exit_status, print_json, status_l
 from muster.client import ApiError
 from muster.specs.errors import Malformed, Problem
 from muster.specs.frameworks import FRAMEWORKS, Framework
-from muster.specs.job import JobSpec, task_name
+from muster.specs.job import task_name
 from muster.specs.machine import machine_id
-from muster.specs.replies import Job
 
 _FLAGS = {
     "replicas": "--workers",
@@ -59,8 +58,11 @@ def run(
     if as_json and not detach:
         raise Malformed.at("--json", "The job's output goes to standard output, so add --detach.")
     resources = {key: value for key, value in {"gpu": gpu, "cpu": cpu, "memory": memory}.items() if value}
-    each = {"resources": resources, "gpu_model": gpu_model or None}
-    roles = _roles(framework, workers, each)
+    each: dict[str, Any] = {"resources": resources, "gpu_model": gpu_model or None}
+    # The server says what is wrong with an unknown one.
+    known = FRAMEWORKS.get((framework or "").lower(), Framework())
+    roles = {role: each | {"replicas": count} for role, count in known.roles_for(workers).items()}
+    roles |= {role: {"replicas": 1} for role in known.companions}
     document: dict[str, Any] = {
         "name": name or _name_for(command),
         "queue": queue,
@@ -95,26 +97,16 @@ def run(
         if detach:
             print_json(job if as_json else job.id)
             return
+        shown = (role for role in roles if role not in known.daemons)
         try:
-            job = follow_job(client, job, _tasks_to_follow(job))
+            job = follow_job(
+                client, job, [task_name(role, n) for role in shown for n in range(roles[role]["replicas"])]
+            )
         except KeyboardInterrupt:
             tell("", f"Detached. The job goes on: `muster logs -f {job.id}`, or `muster cancel {job.id}`.")
             raise typer.Exit(128 + signal.SIGINT) from None
     tell(status_line(job))
     raise typer.Exit(exit_status(job))
-
-
-def _roles(framework: str | None, workers: int, each: dict[str, Any]) -> dict[str, Any]:
-    # The server says what is wrong with an unknown one.
-    known = FRAMEWORKS.get((framework or "").lower(), Framework())
-    roles = {role: each | {"replicas": count} for role, count in known.roles_for(workers).items()}
-    return roles | {role: {} for role in known.companions}
-
-
-def _tasks_to_follow(job: Job) -> list[str]:
-    spec = JobSpec.parse(job.spec)
-    daemons = FRAMEWORKS[spec.framework].daemons
-    return [task_name(role, index) for role, index in spec.tasks() if role not in daemons]
 
 
 def _flag_for(field: str) -> str:

@@ -2,7 +2,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from muster.specs.errors import Malformed, Problem, suggest
+from muster.specs.errors import Malformed, Problem, join_field, suggest
 from muster.specs.job import JobSpec, RoleSpec, task_name
 from muster.specs.launch import Address, Gang, Member
 
@@ -33,8 +33,8 @@ class Framework:
     aliases: ClassVar[Mapping[str, str]] = {}
     singles: ClassVar[Sequence[str]] = ()
     """Roles that have one task."""
-    needs: ClassVar[Sequence[Sequence[str]]] = ()
-    """A job has at least one role of each of these."""
+    needs: ClassVar[Sequence[str]] = ()
+    """A job has at least one of these roles."""
     companions: ClassVar[Sequence[str]] = ()
     """Roles that `muster run` adds to the workers."""
     daemons: ClassVar[Sequence[str]] = ()
@@ -68,15 +68,14 @@ class Framework:
             elif name in self.singles and role.replicas != 1:
                 problems.append(Problem(f"{field}.replicas", f"{self._a_job} has only one {name}."))
             else:
-                problems += (Problem(f"{field}.{key}", why) for key, why in self.faults_of(name, role, roles))
+                problems += (
+                    Problem(join_field(field, key), why) for key, why in self.faults_of(name, role, roles)
+                )
             roles[name] = role
-        lacking = (
-            " or ".join(f"'{one}'" for one in some) for some in self.needs if roles.keys().isdisjoint(some)
-        )
-        if problems := problems or [
-            Problem("roles", f"{self._a_job} needs the role {one}.") for one in lacking
-        ]:
-            raise Malformed(*(Problem(one.field.rstrip("."), one.message) for one in problems))
+        if problems:
+            raise Malformed(*problems)
+        if self.needs and roles.keys().isdisjoint(self.needs):
+            raise Malformed.at("roles", f"{self._a_job} needs the role {' or '.join(map(repr, self.needs))}.")
         roles = self.helpers(roles) | roles
         return spec.model_copy(update={"roles": {name: roles[name] for name in self.roles if name in roles}})
 

@@ -15,7 +15,7 @@ class MXNet(Framework):
     roles = (WORKER, SERVER, SCHEDULER)
     aliases = {"ps": SERVER}
     singles = (SCHEDULER,)
-    needs = ((WORKER,),)
+    needs = (WORKER,)
     companions = daemons = (SERVER, SCHEDULER)
     owned_variables = frozenset(
         {"DMLC_ROLE", "DMLC_PS_ROOT_URI", "DMLC_PS_ROOT_PORT", "DMLC_NUM_SERVER", "DMLC_NUM_WORKER"}

@@ -31,7 +31,7 @@ class Spark(Framework):
     name = SPARK
     roles = SPARK_ROLES
     singles = (DRIVER,)
-    needs = ((EXECUTOR,),)
+    needs = (EXECUTOR,)
     companions = (DRIVER,)
     daemons = runs_itself = (EXECUTOR,)
     owned_variables = frozenset(

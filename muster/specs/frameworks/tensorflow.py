@@ -13,7 +13,7 @@ class TensorFlow(Framework):
     name = "tensorflow"
     roles = (*CHIEFS, WORKER, "ps", "evaluator")
     singles = CHIEFS
-    needs = (("chief", WORKER, "master"),)
+    needs = ("chief", WORKER, "master")
     owned_variables = frozenset({"TF_CONFIG"})
 
     def faults_of(self, name: str, role: RoleSpec, earlier: Mapping[str, RoleSpec]) -> list[tuple[str, str]]:

@@ -10,7 +10,7 @@ class XGBoost(Framework):
     name = "xgboost"
     roles = (MASTER, WORKER)
     singles = (MASTER,)
-    needs = ((MASTER,),)
+    needs = (MASTER,)
     owned_variables = frozenset(
         {"MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE", "WORKER_PORT", "WORKER_ADDRS"}
     )

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from muster.specs.frameworks import FRAMEWORKS
 from muster.specs.imports.manifests import read_deadline, read_job_metadata, read_suspend
-from muster.specs.imports.pods import RoleReader, job_keys, role_name
+from muster.specs.imports.pods import RoleReader, each_role, job_keys
 from muster.specs.imports.reading import Part, without_blanks
 
 # Kubeflow's default is no limit, but there a crash loop also slows down.
@@ -42,13 +42,9 @@ def read_training_job(top: Part) -> dict[str, Any]:
     scheduling.name_queue(policy("schedulingPolicy")["queue"])
     read_suspend(policy("suspend"))
     policy("cleanPodPolicy").drop("Muster stops every task when the job ends, and keeps the logs.")
-    framework, readers = FRAMEWORKS[kind.framework], dict[str, RoleReader]()
-    for typed, part in spec[kind.roles_key].required().becomes("roles").keyed().items():
-        role = role_name(typed, part, framework, readers)
-        if not (replicas := part["replicas"].becomes(f"roles.{role}.replicas").count(1)):
-            part.drop("It has no replicas.")
-            continue
-        reader = readers[role] = RoleReader(role, framework, scheduling, replicas)
+    readers: dict[str, RoleReader] = {}
+    for role, part, reader in each_role(spec[kind.roles_key], FRAMEWORKS[kind.framework], scheduling):
+        readers[role] = reader
         template = part["template"].required()
         template["spec"]["containers"].required()
         template["spec"]["restartPolicy"].drop("The replica's own restartPolicy decides, as in Kubeflow.")

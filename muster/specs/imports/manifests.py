@@ -1,7 +1,7 @@
 """What every Kubernetes manifest has around its spec."""
 
 from muster.specs.imports.reading import Part
-from muster.specs.imports.scheduling import BOOKKEEPING, MUSTER_SCHEDULES, Scheduling
+from muster.specs.imports.scheduling import BOOKKEEPING, MUSTER_SCHEDULES, QUEUES_NAMESPACE, Scheduling
 
 _SERVERS_OWN = ("uid", "resourceVersion", "generation", "creationTimestamp", "managedFields", "selfLink")
 
@@ -20,13 +20,13 @@ def read_job_metadata(top: Part) -> tuple[str, Scheduling]:
     read_envelope(top)
     meta, scheduling = top["metadata"], Scheduling()
     name = (meta["name"] or meta["generateName"] or meta["name"]).required().becomes("name").text()
-    meta["namespace"].drop("Its queue decides the namespace.")
+    meta["namespace"].drop(QUEUES_NAMESPACE)
     scheduling.read(meta["labels"], meta["annotations"])
     return name.rstrip("-"), scheduling
 
 
 def read_suspend(part: Part) -> None:
-    if part.value is not None and part.switch():
+    if part.switch():
         part.note(f"The job starts when its turn comes. {MUSTER_SCHEDULES}")
 
 

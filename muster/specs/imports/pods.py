@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from muster.specs.errors import join_field
@@ -77,10 +78,8 @@ class RoleReader:
         self.read_image(main["image"])
         self._variables.has_unseen = bool(main["envFrom"])
         self.read_env(main["env"])
-        for key, part in main.keyed().items():
-            if key.startswith("terminationMessage"):
-                part.drop(BOOKKEEPING)
-            elif key not in ("command", "args", "resources", "env", "ports") and not part.is_read:
+        for key, part in _container_keys(main):
+            if key not in ("command", "args", "resources", "env", "ports") and not part.is_read:
                 self.to_main(key, part)
         self._read_ports(main["ports"])
         if found := _CONTROLLERS_FIELD.search(json.dumps([self.spec, self.main, self._sidecars])):
@@ -209,14 +208,17 @@ class RoleReader:
             self.role["limits"] = limits
 
 
-def _plain_container(part: Part) -> Any:
+def _container_keys(container: Part) -> Iterator[tuple[str, Part]]:
     """A saved manifest has keys that Muster sets itself."""
-    for key, child in part.keyed().items():
+    for key, part in container.keyed().items():
         if key.startswith("terminationMessage"):
-            child.drop(BOOKKEEPING)
-    return {
-        key: child.take() for key, child in part.keyed().items() if not key.startswith("terminationMessage")
-    }
+            part.drop(BOOKKEEPING)
+        else:
+            yield key, part
+
+
+def _plain_container(container: Part) -> Any:
+    return {key: part.take() for key, part in _container_keys(container)}
 
 
 def _copy(part: Part, target: dict[str, Any], key: str, field: str) -> None:
@@ -249,8 +251,17 @@ def job_keys(readers: dict[str, RoleReader]) -> dict[str, Any]:
     return keys | {"roles": {name: reader.result() for name, reader in readers.items()}}
 
 
-def role_name(typed: str, part: Part, framework: Framework, taken: dict[str, RoleReader]) -> str:
-    if (name := framework.role_named(typed)) in taken:
-        raise part.error(f"The role '{name}' is given twice. Keep one.")
-    part.becomes(f"roles.{name}")
-    return name
+def each_role(
+    roles: Part, framework: Framework, scheduling: Scheduling
+) -> Iterator[tuple[str, Part, RoleReader]]:
+    """Those that have replicas, under the framework's names."""
+    taken = set()
+    for typed, part in roles.required().becomes("roles").keyed().items():
+        if (name := framework.role_named(typed)) in taken:
+            raise part.error(f"The role '{name}' is given twice. Keep one.")
+        part.becomes(f"roles.{name}")
+        if replicas := part["replicas"].becomes(f"roles.{name}.replicas").count(1):
+            taken.add(name)
+            yield name, part, RoleReader(name, framework, scheduling, replicas)
+        else:
+            part.drop("It has no replicas.")

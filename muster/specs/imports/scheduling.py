@@ -24,6 +24,7 @@ _OF_OTHER_SCHEDULERS = (
     "scheduling.k8s.io/",
 )
 MUSTER_SCHEDULES = "Muster does the scheduling."
+QUEUES_NAMESPACE = "Its queue decides the namespace."
 BOOKKEEPING = "Kubernetes keeps this for its own copy."
 
 

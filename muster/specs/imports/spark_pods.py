@@ -6,7 +6,7 @@ from typing import Any
 from muster.specs.imports.amounts import Amounts, kind_of
 from muster.specs.imports.pods import RoleReader
 from muster.specs.imports.reading import Part
-from muster.specs.imports.scheduling import MUSTER_SCHEDULES
+from muster.specs.imports.scheduling import MUSTER_SCHEDULES, QUEUES_NAMESPACE
 from muster.specs.pod_templates import SIDES
 from muster.specs.quantities import CPU, MEMORY
 
@@ -84,7 +84,7 @@ def _read_properties(reader: RoleReader, conf: Part, role: str) -> None:
             )
             reader.add_to_main("volumeMounts", {"name": f"{found[1]}-volume", "mountPath": part.text()}, part)
         elif key == "spark.kubernetes.namespace":
-            part.drop("Its queue decides the namespace.")
+            part.drop(QUEUES_NAMESPACE)
 
 
 def _read_variables(reader: RoleReader, own: Part) -> None:

@@ -5,13 +5,12 @@ from typing import Any
 from muster.specs.errors import quoted
 from muster.specs.frameworks import FRAMEWORKS
 from muster.specs.imports.amounts import Amounts, kind_of
-from muster.specs.imports.pods import RoleReader, job_keys, role_name
+from muster.specs.imports.pods import RoleReader, each_role, job_keys
 from muster.specs.imports.reading import Part, without_blanks
-from muster.specs.imports.scheduling import Scheduling
+from muster.specs.imports.scheduling import QUEUES_NAMESPACE, Scheduling
 from muster.specs.quantities import CPU, MEMORY, as_number, parse_amount
 
 _FRAMEWORKS = {name: name for name in ("tensorflow", "pytorch", "mxnet", "xgboost")}
-_NAMESPACE = "Its queue decides the namespace."
 
 
 def read_job_spec(top: Part) -> dict[str, Any]:
@@ -20,7 +19,7 @@ def read_job_spec(top: Part) -> dict[str, Any]:
     for namespace in (submitter["namespace"], top["namespace"]):
         if on_yarn:
             scheduling.name_queue(namespace)
-        namespace.drop(_NAMESPACE)
+        namespace.drop(QUEUES_NAMESPACE)
     framework = library["name"].one_of(_FRAMEWORKS)
     readers = _read_tasks(top["taskSpecs"], framework, library, library["image"], memory_margin=1)
     document = {"name": top["name"].required().becomes("name").text(), "framework": framework}
@@ -29,7 +28,7 @@ def read_job_spec(top: Part) -> dict[str, Any]:
 
 def read_experiment(top: Part) -> dict[str, Any]:
     meta = top["meta"]
-    meta["namespace"].drop(_NAMESPACE)
+    meta["namespace"].drop(QUEUES_NAMESPACE)
     top["code"].drop("Muster checks out no code. Put it in the image, or on a volume.")
     top["environment"]["name"].drop("Muster has no registered environments. Give an image.")
     framework = meta["framework"].one_of(_FRAMEWORKS)
@@ -42,12 +41,8 @@ def _read_tasks(
     tasks: Part, framework: str, shared: Part, image: Part, memory_margin: int
 ) -> dict[str, RoleReader]:
     readers: dict[str, RoleReader] = {}
-    for typed, task in tasks.required().becomes("roles").keyed().items():
-        name = role_name(typed, task, FRAMEWORKS[framework], readers)
-        if not (replicas := task["replicas"].becomes(f"roles.{name}.replicas").count(1)):
-            task.drop("It has no replicas.")
-            continue
-        reader = readers[name] = RoleReader(name, FRAMEWORKS[framework], Scheduling(), replicas)
+    for name, task, reader in each_role(tasks, FRAMEWORKS[framework], Scheduling()):
+        readers[name] = reader
         task["name"].drop("Tasks are named after their role.")
         reader.read_image(task["image"] or image)
         # A task's own variables replace the shared ones.

@@ -57,7 +57,7 @@ class Status:
         return _seconds(self._status.get("startTime"))
 
     def admitted(self) -> bool:
-        waits = names.GATE not in self._steps or "waiting" not in self._steps.get(names.GATE, {"waiting": {}})
+        waits = "waiting" not in self._steps.get(names.GATE, {})
         return self._phase in ("Running", "Succeeded") or (waits and "podIP" in self._status)
 
     def unschedulable(self) -> str:

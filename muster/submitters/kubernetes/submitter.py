@@ -107,9 +107,10 @@ class KubernetesSubmitter(Submitter):
         self._own.changed.clear()
         own = self._own.current().values()
         scene = gangs.Scene(own, self._foreign.current().values(), self._nodes.current().values())
-        runs = defaultdict(list)
+        runs, of_attempt = defaultdict(list), defaultdict(list)
         for pod in sorted(own, key=lambda pod: pod.report.run):
             runs[pod.key, pod.task].append(pod)
+            of_attempt[pod.key].append(pod)
         self._runs = runs
         self._logs.close(only_of_vanished_pods=True)
         listing = {
@@ -120,8 +121,7 @@ class KubernetesSubmitter(Submitter):
             for key, gang in gangs.by_attempt(own).items()
         }
         for key, application in self._spark.by_attempt().items() if self._spark else ():
-            its_pods = [pod for pod in own if pod.key == key]
-            listing[key] = task_reports(application, its_pods, listing.get(key, {}))
+            listing[key] = task_reports(application, of_attempt[key], listing.get(key, {}))
         return listing
 
     def catch_up(self, keys: Collection[str]) -> None:

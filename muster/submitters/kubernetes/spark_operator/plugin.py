@@ -116,16 +116,15 @@ class SparkOperator:
         """One that was made with kubectl stays. A change to its spec would have the operator run it again."""
         for raw in self._of(key):
             meta = raw["metadata"]
-            change = {"finalizers": [one for one in meta.get("finalizers", ()) if one != names.FINALIZER]} | (
-                {"resourceVersion": meta["resourceVersion"]}
-            )
-            if meta["name"] != names.gang_name(key):
+            others = [one for one in meta.get("finalizers", ()) if one != names.FINALIZER]
+            change = {"finalizers": others, "resourceVersion": meta["resourceVersion"]}
+            if not (is_musters := meta["name"] == names.gang_name(key)):
                 change["labels"] = dict.fromkeys((names.OWNER, names.KEY))
                 change["annotations"] = dict.fromkeys(
                     (applications.SEATS, applications.EARLIER_RUN, names.DELETED)
                 )
             self._api.call_unless(404, "PATCH", path_to(raw), {"metadata": change})
-            if meta["name"] == names.gang_name(key):
+            if is_musters:
                 self._api.call_unless(404, "DELETE", path_to(raw))
 
     def arrivals(self, *, fresh: bool) -> list[Arrival]:
