@@ -77,4 +77,6 @@ _logging["filters"] = {"brief": {"()": "server.production.quiet.BriefOutages"}}
 _logging["handlers"]["console"]["filters"] = ["brief"]
 # These would repeat, each second and at length, that Redis or PostgreSQL is away. Muster says it itself.
 _logging["loggers"] |= {name: {"level": "CRITICAL"} for name in ("channels_redis", "psycopg.pool")}
+# Its one warning is that a stopping worker has handed a message back, which is as it should be.
+_logging["loggers"]["kombu.transport.virtual.base"] = {"level": "ERROR"}
 _logging["loggers"]["bus"] = {"level": "INFO"}

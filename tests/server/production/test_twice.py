@@ -1,5 +1,8 @@
 """Two of every command at once."""
 
+import subprocess
+import sys
+
 import pytest
 
 from muster.client import Client
@@ -64,3 +67,24 @@ def test_either_set_stops_cleanly_and_the_other_carries_on(doubled, tmp_path):
     assert production.stop() == 0
     assert "WARNING" not in production.output
     assert "ERROR" not in production.output
+
+
+STOPS_WHILE_READING = """
+import contextlib, django
+django.setup()
+from server.celery_app import app
+with app.connection_for_read() as reading, app.connection_for_write() as writing:
+    queue = reading.SimpleQueue("celery")
+    with contextlib.suppress(queue.Empty):
+        queue.get(timeout=0.01)
+    queue.close()
+    writing.SimpleQueue("celery").put("late")
+"""
+
+
+def test_a_message_that_reaches_a_stopping_worker_is_handed_back_without_a_word(tmp_path):
+    with Production(tmp_path) as production:
+        env = production.env | {"DJANGO_SETTINGS_MODULE": "server.production.settings"}
+        ended = subprocess.run([sys.executable, "-c", STOPS_WHILE_READING], env=env, capture_output=True)
+        assert (ended.returncode, ended.stderr) == (0, b"")
+        assert production.redis.llen(f"{production.name}:celery") == 1
