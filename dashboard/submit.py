@@ -127,9 +127,9 @@ def _changed(request: HttpRequest, form: Form, action: str) -> Form:
 def _as_fields(form: YamlForm) -> JobForm:
     if not form.text("yaml"):
         return JobForm.showing({})
-    if not is_one_job(data := form.document()):
+    job, *others = read_jobs(form.document())
+    if others:
         raise Malformed.at("", "The form holds one job. Submit a list of jobs from this tab.")
-    [job] = read_jobs(data)
     # As it would have been typed, with every value as text.
     fields = JobForm.showing(
         YamlForm({"yaml": as_yaml(job.document)}).document() if job.places else job.document

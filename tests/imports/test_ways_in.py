@@ -14,7 +14,7 @@ GREETS = kubeflow(metadata={"namespace": "ml"}, Worker=replica(2, command=["sh",
 
 
 def test_a_manifest_runs_and_keeps_its_notes(local_pool):
-    reply = local_pool.admin.ok("POST", "jobs/", yaml.safe_dump_all([SETTINGS, GREETS]))
+    [reply] = local_pool.admin.ok("POST", "jobs/", yaml.safe_dump_all([SETTINGS, GREETS]))
     assert (
         reply["notes"][0] == "[1].metadata.namespace was not carried over. Its queue decides the namespace."
     )
@@ -101,12 +101,12 @@ def test_the_cli_converts_offline_and_applies_either_file(shared_server):
     typed = yaml.safe_dump_all([SETTINGS, GREETS])
     offline = shared_server.cli("convert", "-", stdin=typed, env={"MUSTER_URL": "http://127.0.0.1:1"})
     assert "Note: [1].metadata.namespace was not carried over." in offline.stderr
-    jobs = [
+    [from_several], converted = [
         json.loads(shared_server.cli("apply", "-f", "-", "--json", stdin=text).stdout)
         for text in (typed, offline.stdout)
     ]
-    assert jobs[0]["spec"] == jobs[1]["spec"]
-    shared_server.cli("wait", *(job["id"] for job in jobs))
+    assert from_several["spec"] == converted["spec"]
+    shared_server.cli("wait", from_several["id"], converted["id"])
     bad = json.dumps(kubeflow(Chief=replica(2)))
     for command in (["convert", "-"], ["apply", "-f", "-", "--dry-run"]):
         assert (

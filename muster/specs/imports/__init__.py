@@ -96,9 +96,7 @@ def holds_queues(data: Any) -> bool:
 
 def is_one_job(data: Any) -> bool:
     """Whether it is answered with a job, and not with a list."""
-    documents = [one for _, one in _documents(data)]
-    is_plain_list = isinstance(data, list) and not any(map(_is_bystander, documents))
-    return not is_plain_list and sum(not _is_bystander(one) for one in documents) == 1
+    return not isinstance(data, list) and sum(not _is_bystander(one) for _, one in _documents(data)) == 1
 
 
 def read_jobs(data: Any) -> list[Imported]:
