@@ -19,6 +19,8 @@ class User(AbstractUser):
     subject = models.CharField(max_length=255, default="")
     vouched_at = models.DateTimeField(null=True)
     """When the provider last let this user in. Their tokens' life counts from then."""
+    unix = models.CharField(max_length=150, default="")
+    """The account that runs their tasks where a cluster has `run_as: owner`."""
 
     class Meta:
         constraints = [
@@ -27,6 +29,9 @@ class User(AbstractUser):
                 fields=["issuer", "subject"],
                 condition=models.Q(kind=Kind.SSO),
                 name="one_user_of_an_identity",
+            ),
+            models.UniqueConstraint(
+                fields=["unix"], condition=~models.Q(unix=""), name="one_user_of_an_account"
             ),
         ]
 
@@ -41,6 +46,19 @@ class TokenName(models.Model):
 
     token = models.OneToOneField("knox.AuthToken", models.CASCADE, primary_key=True, related_name="named")
     name = models.CharField(max_length=100)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Secret(models.Model):
+    owner = models.ForeignKey(User, models.CASCADE, related_name="secrets")
+    name = models.CharField(max_length=100)
+    sealed = models.TextField()
+    stored_at = models.DateTimeField(auto_now=True)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["owner", "name"], name="one_secret_of_a_name")]
 
     def __str__(self) -> str:
         return self.name

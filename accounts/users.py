@@ -51,11 +51,12 @@ def user_managed_by(actor: User, username: str) -> User:
 def create_user(new: NewUser, *, actor: User) -> User:
     require_admin(actor, "create users")
     _check_groups(new.groups)
-    user = User(username=new.username, is_superuser=new.is_admin, kind=new.kind)
+    user = User(username=new.username, is_superuser=new.is_admin, kind=new.kind, unix=new.unix)
     # Hashing is slow, so it is done before the transaction takes the write lock.
     _set_password(user, new.password)
     try:
         with transaction.atomic():
+            _check_unix_is_free(new.unix, new.username)
             user.save()
             set_groups(user, new.groups)
     except IntegrityError:
@@ -72,7 +73,11 @@ def change_user(user: User, changes: UserChanges, *, actor: User) -> User:
     if changes.groups is not None:
         require_own_groups(user, "groups")
         _check_groups(changes.groups)
-    changed: dict[str, object] = {"is_superuser": changes.is_admin, "is_active": changes.is_active}
+    changed: dict[str, object] = {
+        "is_superuser": changes.is_admin,
+        "is_active": changes.is_active,
+        "unix": changes.unix,
+    }
     if changes.password is not None:
         _set_password(user, changes.password)
         changed["password"] = user.password
@@ -80,6 +85,7 @@ def change_user(user: User, changes: UserChanges, *, actor: User) -> User:
     with transaction.atomic():
         # Locked, so that two admins cannot each remove the other.
         list(local_admins.select_for_update(no_key=True).order_by("pk"))
+        _check_unix_is_free(changes.unix, user.username)
         # A password set while the user was being moved to the provider would be a way around it.
         unmoved = User.objects.filter(pk=user.pk, kind=user.kind)
         unmoved.update(**{k: v for k, v in changed.items() if v is not None})
@@ -100,6 +106,7 @@ def describe_user(user: User) -> replies.User:
         username=user.username,
         kind=user.kind,
         subject=user.subject or None,
+        unix=user.unix or None,
         groups=sorted(group.name for group in user.groups.all()),
         is_admin=user.is_superuser,
         is_active=user.is_active,
@@ -121,6 +128,11 @@ def check_group(name: str, field: str) -> None:
 def _check_groups(names: Sequence[str]) -> None:
     for position, name in enumerate(names):
         check_group(name, f"groups[{position}]")
+
+
+def _check_unix_is_free(unix: str | None, username: str) -> None:
+    if unix and (holder := User.objects.filter(unix=unix).exclude(username=username).first()):
+        raise Conflict.at("unix", f"The Unix account {unix} is {holder.username}'s.")
 
 
 def _move_to_provider(user: User, subject: str) -> None:

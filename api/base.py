@@ -5,7 +5,8 @@ from typing import Annotated, Any, TypeVar
 
 from django.conf import settings
 from django.core.paginator import Paginator
-from django.http import HttpResponse
+from django.http import HttpResponseBase
+from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import OpenApiParameter, extend_schema
 from pydantic import Field
 from rest_framework.response import Response
@@ -21,9 +22,10 @@ from muster.specs.fields import PositiveCount
 from muster.specs.parsing import parse_document
 
 LARGEST_PAGE = 1000
+BYTES = OpenApiTypes.BINARY
 
 Query = TypeVar("Query", bound=Document)
-Method = TypeVar("Method", bound=Callable[..., HttpResponse])
+Method = TypeVar("Method", bound=Callable[..., HttpResponseBase])
 
 
 class NoQuery(Document):
@@ -108,11 +110,13 @@ def operation(
         OpenApiParameter(key, schema, description=schema.get("description", ""))
         for key, schema in properties.items()
     ]
+    sent_as = ["application/gzip"] if body is BYTES else ["application/json", "application/yaml"]
+    answered_as = (status, "application/octet-stream") if reply is BYTES else status
     return extend_schema(
         operation_id=name,
-        request=body and {"application/json": body, "application/yaml": body},
+        request=body and dict.fromkeys(sent_as, body),
         parameters=[*parameters, *(OpenApiParameter(header, str, "header") for header in headers)],
-        responses={status: reply, "4XX": replies.Error},
+        responses={answered_as: reply, "4XX": replies.Error},
     )
 
 

@@ -1,3 +1,4 @@
+from django.db.models import prefetch_related_objects
 from pydantic import Field, RootModel
 from rest_framework.request import Request
 from rest_framework.response import Response
@@ -21,7 +22,7 @@ from muster.specs.job import JobChanges, JobSpec
 
 
 class JobsQuery(JobFilters, Paging):
-    pass
+    fold: bool = Field(False, description="Of each sweep, list only the newest job that matches.")
 
 
 class JobOrList(RootModel[JobSpec | list[JobSpec]]):
@@ -45,13 +46,15 @@ class Jobs(Endpoint):
     def get(self, request: Request) -> Response:
         """Everyone's jobs, newest first."""
         query, viewer = self.query(JobsQuery), Viewer(self.user)
-        return self.page(query.matching(), query, lambda jobs: (summarize_job(job, viewer) for job in jobs))
+        rows = (query.folded() if query.fold else query.matching()).prefetch_related("dependencies")
+        return self.page(rows, query, lambda jobs: (summarize_job(job, viewer) for job in jobs))
 
     @operation("submit", Submitted, status=201, body=JobOrList, headers=["Idempotency-Key"])
     def post(self, request: Request) -> Response:
-        """Submit a job, or a list of jobs: all of them or none. A repeated Idempotency-Key gets the same."""
+        """Submit a job, a sweep or a list: all of them or none. A repeated Idempotency-Key gets the same."""
         data, viewer = self.document(), Viewer(self.user)
         jobs = submit(data, self.user, idempotency_key=request.headers.get("Idempotency-Key"))
+        prefetch_related_objects([job for job in jobs if job.gate], "dependencies")
         described = [describe_job(job, viewer) for job in jobs]
         return answer(described[0] if is_one_job(data) else described, 201)
 

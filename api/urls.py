@@ -2,7 +2,7 @@ from csp.decorators import csp_update
 from django.urls import path, re_path
 from drf_spectacular.views import SpectacularAPIView, SpectacularSwaggerSplitView
 
-from api import clusters, errors, jobs, queues, usage, users
+from api import clusters, errors, files, jobs, personal, queues, schemas, sweeps, usage, users
 
 # Swagger UI sets styles inline.
 _viewer = csp_update({"style-src": ["'self'", "'unsafe-inline'"]})(
@@ -21,6 +21,23 @@ urlpatterns = [
     path("jobs/<int:job_id>/usage/", jobs.History.as_view()),
     path("jobs/<int:job_id>/logs/", jobs.Logs.as_view(), name="logs"),
     path("jobs/<int:job_id>/events/", jobs.Events.as_view()),
+    path("jobs/<int:job_id>/outputs/", files.Outputs.as_view()),
+    path("jobs/<int:job_id>/outputs/<path:path>", files.OutputFile.as_view(), name="output"),
+    path("jobs/<int:job_id>/outputs.tar", files.OutputArchive.as_view(), name="outputs"),
+    path("sweeps/", sweeps.Sweeps.as_view()),
+    path("sweeps/<int:sweep_id>/", sweeps.Sweep.as_view()),
+    path("sweeps/<int:sweep_id>/cancel/", sweeps.Cancel.as_view()),
+    path("sweeps/<int:sweep_id>/rerun/", sweeps.Rerun.as_view()),
+    path("limits/", files.Limits.as_view()),
+    path("uploads/", files.Uploads.as_view(), name="uploads"),
+    path("uploads/missing/", files.MissingContent.as_view()),
+    path("attempt/code/", files.AttemptsCode.as_view()),
+    path("secrets/", personal.Secrets.as_view()),
+    path("secrets/<str:name>/", personal.Secret.as_view()),
+    path("notifications/", personal.Notifications.as_view()),
+    path("notifications/read/", personal.Read.as_view()),
+    path("notifications/test/", personal.Test.as_view()),
+    path("notifications/settings/", personal.Settings.as_view()),
     path("queues/", queues.Queues.as_view()),
     path("queues/<str:path>/", queues.Queue.as_view()),
     path("queue-tree/", queues.Tree.as_view()),
@@ -37,6 +54,9 @@ urlpatterns = [
     path("users/<str:username>/tokens/", users.Tokens.as_view()),
     path("users/<str:username>/tokens/<str:token_id>/", users.Token.as_view()),
     path("users/<str:username>/sign-in-link/", users.SignInLink.as_view()),
+    path("users/<str:username>/cli-login/", users.CliLogin.as_view()),
+    path("schema/job.json", schemas.of_a_job),
+    path("schema/queues.json", schemas.of_the_queues),
     path("schema/", SpectacularAPIView.as_view(), name="schema"),
     path("docs/", _viewer, name="docs"),
     re_path("", errors.no_such_route),

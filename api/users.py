@@ -9,6 +9,7 @@ from accounts.links import sign_in_path
 from accounts.tokens import create_token, list_tokens, revoke_token
 from accounts.users import change_user, create_user, describe_user, require_admin, user_managed_by
 from api.base import Endpoint, Paging, answer, operation, page_of
+from control.workstation import leave_login
 from muster.specs import replies
 
 
@@ -79,3 +80,11 @@ class SignInLink(Endpoint):
         path = sign_in_path(user_managed_by(self.user, username))
         site = settings.MUSTER_PUBLIC_URL
         return answer(replies.SignInLink(url=site + path if site else request.build_absolute_uri(path)), 201)
+
+
+class CliLogin(Endpoint):
+    @operation("leave_cli_login", replies.Token, status=201)
+    def post(self, request: Request, username: str) -> Response:
+        """With `run_as: owner`: write a new token to the login file of the user's Unix account."""
+        site = settings.MUSTER_PUBLIC_URL or request.build_absolute_uri("/").rstrip("/")
+        return answer(leave_login(user_managed_by(self.user, username), site, actor=self.user), 201)

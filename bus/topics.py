@@ -19,6 +19,10 @@ def log_topic(job_id: int) -> str:
     return f"log.{job_id}"
 
 
+def inbox_topic(user_id: int) -> str:
+    return f"inbox.{user_id}"
+
+
 class Work(StrEnum):
     """Celery tasks, by name, so that any layer can ask for one without importing it."""
 
@@ -27,6 +31,8 @@ class Work(StrEnum):
     CLEAR_ORPHANS = "muster.clear_orphans"
     PROVISION = "muster.provision"
     TAKE_IN = "muster.take_in"
+    NOTIFY = "muster.notify"
+    DELIVER = "muster.deliver"
     AUDIT = "muster.audit"
     RELOAD_QUEUES = "muster.reload_queues"
     SWEEP = "muster.sweep"

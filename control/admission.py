@@ -1,19 +1,22 @@
 """Whether one job document can be accepted, and as what. Nothing here writes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from django.conf import settings
 
 from accounts.models import User
+from accounts.secrets import no_such_secret
 from clusters.models import Cluster
 from control.backends import submitter_for
+from control.pipelines import Prerequisites, link_documents
 from control.snapshot import request_of
 from control.tailoring import class_for, origin_of
 from control.world import World
-from jobs.models import JobClass
+from jobs.models import JobClass, Upload
+from jobs.uploads.serving import find_upload
 from muster.scheduler import EmptyPool
 from muster.specs import frameworks, imports
 from muster.specs.durations import format_duration
@@ -31,6 +34,7 @@ from muster.specs.limits import how_to_raise
 from muster.specs.quantities import WHOLE, is_device
 from muster.specs.queue_paths import full_path
 from muster.specs.queue_rules import default_time_limit, inherited
+from muster.specs.sweeps import Point
 from muster.submitters.protocol import Arrival, Submitter
 from muster.submitters.registry import BrokenPlugin
 from queues.models import Queue
@@ -47,6 +51,17 @@ class Examined:
     private_env: dict[str, str] | None
     misfits: Sequence[Problem]
     """Why it could never start. A job that has any is not accepted."""
+    upload: Upload | None
+    after: Prerequisites = field(default_factory=Prerequisites)
+
+    @property
+    def points(self) -> list[Point]:
+        """One for each job that it makes."""
+        return list(self.spec.sweep.points()) if self.spec.sweep else [{}]
+
+    @property
+    def job_count(self) -> int:
+        return self.spec.sweep.size if self.spec.sweep else 1
 
 
 class Admission:
@@ -63,9 +78,7 @@ class Admission:
     def examine_all(self, data: Any, *, must_fit: bool) -> list[Examined]:
         """`data` is a job document in any accepted format, or a list of them."""
         jobs = imports.read_jobs(data)
-        if len(jobs) > (most := settings.MUSTER_LIMITS.jobs_per_request):
-            message = f"The list has {len(jobs):,} jobs, and the most in one request is {most:,}."
-            raise TooLarge.at("", f"{message} {how_to_raise('jobs_per_request')}")
+        _check_count(len(jobs), "The list has")
         examined = []
         for job in jobs:
             with job.in_its_own_terms():
@@ -73,7 +86,9 @@ class Admission:
             # An arrival runs as it was written, so nothing is left out of it.
             left_out = [] if self._arrival else job.notes
             examined.append(replace(one, notes=[*left_out, *dict.fromkeys(map(job.reworded, one.notes))]))
-        return examined
+        _check_count(sum(one.job_count for one in examined), "This makes")
+        order = link_documents(jobs, [(one.spec, one.job_count) for one in examined])
+        return [replace(one, after=after) for one, after in zip(examined, order, strict=True)]
 
     def _examine(self, data: Any, must_fit: bool) -> Examined:
         spec, notes = frameworks.prepare(_parse(data).model_copy(update=self._settled))
@@ -82,6 +97,9 @@ class Admission:
         submitter = open_submitter(cluster, self._owner)
         notes += submitter.check(spec)
         _check_submitter_can(spec, cluster, submitter)
+        for name in spec.secrets or ():
+            if name not in self._secrets:
+                raise CannotRun.at("secrets", no_such_secret(name, self._secrets))
         if spec.gang.on_timeout == "fail" and not spec.gang.timeout:
             notes.append("gang.on_timeout has no effect, because there is no gang.timeout.")
         if not spec.time_limit and (limit := default_time_limit(tree.settings, queue.path)):
@@ -99,7 +117,12 @@ class Admission:
             raise CannotRun(*misfits)
         stored = spec.model_copy(update={"queue": queue.path, "cluster": cluster.name, "in_place": None})
         private_env = spec.in_place.env if spec.in_place else None
-        return Examined(stored, job_class, tailoring.details, notes, private_env, misfits)
+        upload = find_upload(self._owner, spec.upload) if spec.upload else None
+        return Examined(stored, job_class, tailoring.details, notes, private_env, misfits, upload)
+
+    @cached_property
+    def _secrets(self) -> set[str]:
+        return set(self._owner.secrets.values_list("name", flat=True))
 
     @cached_property
     def _default_queue(self) -> str:
@@ -162,14 +185,24 @@ def too_long(tree: QueueTree, path: str, time_limit: float | None) -> list[Probl
     ]
 
 
+def _check_count(count: int, opening: str) -> None:
+    if count > (most := settings.MUSTER_LIMITS.jobs_per_request):
+        message = f"{opening} {count:,} jobs, and the most in one request is {most:,}."
+        raise TooLarge.at("", f"{message} {how_to_raise('jobs_per_request')}")
+
+
 def _check_submitter_can(spec: JobSpec, cluster: Cluster, submitter: Submitter) -> None:
     if spec.in_place and spec.in_place.machine != submitter.machine():
         raise CannotRun.at(
             "in_place",
             f"The cluster {cluster.name} does not run tasks on the machine that this came from, so the "
-            "job cannot run in place. Run the command on the server's machine, or apply a job file.",
+            "job cannot run in place. Run the command on the server's machine, or upload its folder.",
         )
+    if spec.upload and not submitter.takes_uploads:
+        raise CannotRun.at("upload", f"The cluster {cluster.name} cannot give its tasks an uploaded folder.")
     for name, role in spec.roles.items():
+        if role.ports and not submitter.opens_ports:
+            raise CannotRun.at(f"roles.{name}.ports", f"The cluster {cluster.name} gives out no ports.")
         if spec.runs_entry_point(name) and not submitter.runs_images:
             message = f"The cluster {cluster.name} runs no images, so it cannot use the image's own program."
             raise CannotRun.at(f"roles.{name}.command", f"{message} Give a command.")

@@ -66,6 +66,7 @@ def _build(cluster: Cluster) -> Submitter:
         work_dir=settings.MUSTER_DATA / "work",
         log_size=settings.MUSTER_LIMITS.log_size,
         installation=installation_id(),
+        public_url=settings.MUSTER_PUBLIC_URL,
     )
     try:
         return plugin(plugin.settings_model.parse(cluster.settings), context)

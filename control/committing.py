@@ -41,6 +41,7 @@ def commit_plan(world: World, decided: Plan) -> None:
         for waiting, job in decided.board.snapshot.waiting_jobs()
         if (row := locked.get(job.id))
         and row.state in WAITING
+        and not row.gate
         and (row.held_by_id, row.job_class_id, row.time_limit) == (None, waiting.id, job.time_limit)
     }
     if planned - unchanged.keys():

@@ -12,6 +12,7 @@ from clusters.models import Cluster, ClusterState
 from control.backends import close_submitters, common_settings, ensure_installation_id
 from control.inventory import replan
 from control.models import Lease
+from control.notifying import begin_with_the_present
 from control.quotas import replace_tree
 from jobs.models import Attempt, Job
 from jobs.states import UNFINISHED
@@ -49,6 +50,7 @@ def configure_clusters(data: Any) -> None:
     """A cluster whose entry is as it was is left alone, since other processes may be at work on it."""
     listed = _listed(data)
     ensure_installation_id()
+    begin_with_the_present()
     present = {cluster.name: cluster for cluster in Cluster.objects.filter(active=True)}
     for name, cluster in present.items():
         if name not in listed or listed[name]["submitter"] != cluster.submitter:

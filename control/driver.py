@@ -9,19 +9,18 @@ from django.db import transaction
 from django.db.models import Case, DateTimeField, F, Q, QuerySet, Value, When
 from django.db.models.functions import Coalesce
 from django.utils import timezone
-from django.utils.crypto import salted_hmac
 
 import bus
 from clusters.models import Cluster
 from control.backends import submitter_for
 from control.failures import clean_line
+from control.launching import private_variables, render_launch
 from control.tailoring import refit, tailoring_of
 from jobs import attempts
-from jobs.models import Attempt, Job, PrivateEnvironment, Task
+from jobs.logs.masking import Mask
+from jobs.models import Attempt, Job
 from jobs.states import Move, Outcome, TaskState
 from jobs.transitions import Reason
-from muster.specs import frameworks
-from muster.specs.launch import Gang, Launch, Member
 from muster.submitters.protocol import Refused, Submitter, TurnedAway, Unreachable
 
 # After this long a batch is taken to have died with its worker. Every call is safe to repeat.
@@ -88,7 +87,7 @@ def _claim(cluster_id: int, until: datetime) -> list[int]:
 
 
 def _try(attempt_id: int) -> _Result:
-    attempt = Attempt.objects.select_related("job__cluster").get(pk=attempt_id)
+    attempt = Attempt.objects.select_related("job__cluster", "job__owner").get(pk=attempt_id)
     try:
         result = _do_what_is_due(attempt, submitter_for(attempt.job.cluster))
     except Exception as error:
@@ -112,7 +111,8 @@ def _do_what_is_due(attempt: Attempt, submitter: Submitter) -> _Result:
         if attempt.tasks.filter(log__done=False).exists():
             return _Result()
         submitter.forget(attempt.key)
-        return _Result({"cleaned": True})
+        _tidy(attempt, submitter)
+        return _Result({"cleaned": True, "sealed_secrets": ""})
     if attempt.stop_after:
         if attempt.stop_after > timezone.now():
             return _Result(due_next=attempt.stop_after)
@@ -138,30 +138,21 @@ def _start_tasks(attempt: Attempt, submitter: Submitter) -> None:
         submitter.tend(attempt.key)
         if not restarting:
             return
-    launch = _render(attempt, tasks, submitter)
-    private = PrivateEnvironment.objects.filter(job=attempt.job).first()
-    secrets = private.variables if private else {}
+    launch, secrets = render_launch(attempt, tasks, submitter), private_variables(attempt)
     if not attempt.launched_at:
         submitter.start(launch, secrets)
     for task in restarting:
         submitter.restart(launch, task.name, secrets)
 
 
-def _render(attempt: Attempt, tasks: list[Task], submitter: Submitter) -> Launch:
-    members = [
-        Member(role=t.role, index=t.index, node=t.node.name, size=t.size, devices=t.devices, run=t.run)
-        for t in tasks
-    ]
-    gang = Gang(
-        key=attempt.key,
-        job_id=attempt.job_id,
-        attempt=attempt.number,
-        members=members,
-        secret=salted_hmac("gang", attempt.key, algorithm="sha256").hexdigest(),
-        renumbers_devices=submitter.picks_devices,
-    )
-    launch = frameworks.render(attempt.job.spec, gang, submitter.addresses(gang))
-    return replace(launch, details=attempt.job.details)
+def _tidy(attempt: Attempt, submitter: Submitter) -> None:
+    job = attempt.job
+    try:
+        submitter.tidy(
+            job.home, attempt.number, last=bool(job.finished_at) and attempt.number == job.attempt_count
+        )
+    except Exception as error:
+        logger.warning("The folder of %s could not be tidied: %s", job, error)
 
 
 def _revise(stale: Job, submitter: Submitter) -> None:
@@ -178,12 +169,13 @@ def _give_up(stale: Attempt, refusal: Refused | TurnedAway) -> None:
     attempt = attempts.lock_job(stale.job_id).attempts.get(pk=stale.pk)
     if attempt.outcome:
         return
+    words = Mask(attempt).text(str(refusal))
     if isinstance(refusal, TurnedAway) or attempts.outlasts_a_refusal(attempt.job):
         opening = "The cluster would not start it now, so the gang was taken back"
-        attempts.take_back(attempt, Reason(f"{opening}.", f"{opening}: {clean_line(str(refusal))}"), [])
+        attempts.take_back(attempt, Reason(f"{opening}.", f"{opening}: {clean_line(words)}"), [])
     else:
         opening = "The cluster refused to start it"
-        attempts.decide(attempt, Outcome.FAILED, Move.FAIL, Reason(f"{opening}.", f"{opening}: {refusal}"))
+        attempts.decide(attempt, Outcome.FAILED, Move.FAIL, Reason(f"{opening}.", f"{opening}: {words}"))
     attempts.stop(attempt)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
+from itertools import accumulate
 from typing import Any
 
 from django.db.models import Max
@@ -14,6 +15,7 @@ from control.explaining import as_waiting
 from control.quotas import Edit
 from control.snapshot import request_of, requests_of, take_snapshot
 from control.world import World, one_reading
+from jobs import gates
 from jobs.idleness import about_to_be_flagged
 from jobs.models import Job
 from jobs.states import WAITING
@@ -33,13 +35,17 @@ MOST_EXPLAINED = 5
 
 
 def preview_jobs(data: Any, owner: User) -> list[replies.Preview]:
-    """`data` is a job document, or a list of them, which are planned together."""
+    """`data` is a job document, or a list of them, which are planned together. A sweep is all its jobs."""
     with one_reading():
         admission = Admission(owner)
         snapshot = take_snapshot(admission.world, forecast=True)
         first_id = (Job.objects.aggregate(last=Max("pk"))["last"] or 0) + 1
-    numbered = dict(enumerate(admission.examine_all(data, must_fit=False), first_id))
-    classes = _as_classes({job_id: one for job_id, one in numbered.items() if not one.misfits})
+    examined = admission.examine_all(data, must_fit=False)
+    each = [(one, position) for one in examined for position in range(one.job_count)]
+    numbered = {job_id: one for job_id, (one, _) in enumerate(each, first_id)}
+    firsts = list(accumulate((one.job_count for one in examined), initial=first_id))
+    gated = {job_id: gate for job_id, pair in enumerate(each, first_id) if (gate := _gate(*pair, firsts))}
+    classes = _as_classes({key: one for key, one in numbered.items() if not one.misfits and key not in gated})
     snapshot = replace(snapshot, waiting=[*snapshot.waiting, *classes])
     decided, previews, explained = plan(snapshot), [], 0
     started = {start.job for start in decided.starts}
@@ -49,6 +55,8 @@ def preview_jobs(data: Any, owner: User) -> list[replies.Preview]:
             waiting = _blocked(
                 [replies.Blocker(kind=verdict, message=problem.message) for problem in one.misfits]
             )
+        elif job_id in gated:
+            verdict, waiting = "waits", _blocked([gated[job_id]])
         elif job_id in started:
             verdict, waiting = "starts_now", None
         else:
@@ -64,6 +72,15 @@ def preview_jobs(data: Any, owner: User) -> list[replies.Preview]:
             notes.append(f"Jobs {first_id} to {max(numbered)} stand for those of this list, in its order.")
         previews.append(replies.Preview(verdict=verdict, waiting=waiting, preempts=victims, notes=notes))
     return previews
+
+
+def _gate(one: Examined, position: int, firsts: Sequence[int]) -> replies.Blocker | None:
+    """`firsts` has the id that each document's first job would get."""
+    listed = (job_id for at in one.after.documents for job_id in range(firsts[at], firsts[at + 1]))
+    if awaited := sorted([*one.after.unfinished, *listed]):
+        return gates.dependency_blocker(awaited)
+    most = one.spec.sweep and one.spec.sweep.max_parallel
+    return gates.turn_blocker(most) if most and position >= most else None
 
 
 def _as_classes(numbered: dict[int, Examined]) -> list[view.WaitingClass]:

@@ -1,6 +1,6 @@
 """What a back end's report means for one attempt."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -10,6 +10,7 @@ import bus
 from control.backends import common_settings
 from control.failures import clean_line, explain_exit
 from jobs import attempts
+from jobs.logs.masking import Mask
 from jobs.models import Attempt, Log, Task
 from jobs.states import Move, Outcome, TaskState
 from jobs.transitions import Reason, record
@@ -173,7 +174,7 @@ class _Progress:
         if self.report.tasks[task.name].gone:
             task.run, task.state = task.run + 1, TaskState.STARTING
             opening = f"Restart {task.run} of {self.spec.roles[task.role].max_restarts}: "
-            record(self.job, "task_restarted", _prefixed(opening, explain_exit(task.name, end)))
+            record(self.job, "task_restarted", _prefixed(opening, self._explain(task, end)))
             self._set_restart_deadline(timezone.now() + timedelta(seconds=self._start_timeout()))
             attempts.make_due(self.attempt)
 
@@ -190,8 +191,13 @@ class _Progress:
     def _start_timeout(self) -> float:
         return common_settings(self.job.cluster.settings).start_timeout
 
+    def _explain(self, task: Task, end: Exit) -> Reason:
+        mask = Mask(self.attempt)
+        shown = replace(end, message=mask.text(end.message), last_output=mask.text(end.last_output))
+        return explain_exit(task.name, shown)
+
     def _give_up(self, task: Task, end: Exit) -> None:
-        reason = explain_exit(task.name, end)
+        reason = self._explain(task, end)
         if end.cause == Cause.WITHDRAWN:
             attempts.decide(self.attempt, Outcome.CANCELLED, Move.CANCEL, reason)
         elif end.cause == Cause.TURNED_AWAY:

@@ -11,6 +11,7 @@ from control.leases import Hold, LeaseLost
 from control.models import Lease
 from control.snapshot import take_snapshot
 from control.world import World, one_reading
+from jobs import gates
 from muster.scheduler import plan
 from muster.scheduler.census import take_census
 
@@ -40,6 +41,10 @@ def last_pass() -> datetime | None:
 
 def _one_pass(hold: Hold) -> bool:
     """False if queues or nodes were edited while it planned."""
+    if gates.has_news():
+        with transaction.atomic():
+            hold.renew()
+            gates.advance()
     with one_reading():
         world = World.load()
         snapshot = take_snapshot(world)

@@ -49,7 +49,7 @@ def take_snapshot(world: World, *, forecast: bool = False, including: Collection
 
 def offered(now: datetime) -> QuerySet[Job]:
     """The waiting jobs that the scheduler is to consider."""
-    waiting = Job.objects.filter(state__in=WAITING, held_by=None, owner__is_active=True)
+    waiting = Job.objects.filter(state__in=WAITING, held_by=None, gate="", owner__is_active=True)
     return waiting.exclude(not_before__gt=now)
 
 

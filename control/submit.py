@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
 from typing import Any
 
 from django.db import transaction
@@ -10,13 +9,11 @@ from django.db import transaction
 import bus
 from accounts.models import User
 from clusters.models import Cluster
-from control.admission import Admission, Examined
-from control.tailoring import save_classes
+from control.admission import Admission
+from control.storing import store_jobs
 from control.world import World
 from jobs.access import all_jobs
-from jobs.models import Job, PrivateEnvironment, Submission
-from jobs.states import NEW, Move
-from jobs.transitions import Reason, transition_all
+from jobs.models import Job, Submission
 from muster.specs.errors import Conflict, Malformed
 from muster.submitters.protocol import Arrival
 from queues.models import Revision
@@ -40,9 +37,9 @@ def submit(
         admission = Admission(owner, arrival)
         admitted = admission.examine_all(data, must_fit=True)
         with transaction.atomic():
-            if _was_outdated(admission.world) or _submitted_before(owner, idempotency_key, digest):
+            if was_outdated(admission.world) or _submitted_before(owner, idempotency_key, digest):
                 continue
-            jobs = _store(admitted, owner, arrival[1].id if arrival else "")
+            jobs = store_jobs(admitted, owner, arrival[1].id if arrival else "")
             if idempotency_key:
                 ids = [job.pk for job in jobs]
                 Submission.objects.create(owner=owner, key=idempotency_key, digest=digest, job_ids=ids)
@@ -51,7 +48,7 @@ def submit(
     return jobs
 
 
-def _was_outdated(world: World) -> bool:
+def was_outdated(world: World) -> bool:
     """Nodes come and go too often to start again for them, but a queue or a cluster may have been removed."""
     clusters = dict(Cluster.objects.filter(active=True).values_list("name", "settings"))
     examined = {name: cluster.settings for name, cluster in world.clusters.items()}
@@ -65,30 +62,3 @@ def _submitted_before(owner: User, key: str | None, digest: str) -> list[Job]:
         message = f"This key already submitted job {earlier.job_ids[0]}, from a different document."
         raise Conflict.at("Idempotency-Key", f"{message} Use a new key for a new job.")
     return list(all_jobs().filter(pk__in=earlier.job_ids).order_by("pk"))
-
-
-def _store(admitted: Sequence[Examined], owner: User, arrival: str) -> list[Job]:
-    saved, jobs = save_classes(one.job_class for one in admitted), []
-    for one in admitted:
-        job = Job(
-            name=one.spec.name,
-            owner=owner,
-            queue=one.job_class.queue,
-            cluster=one.job_class.cluster,
-            job_class=saved[one.job_class.digest],
-            details=one.details,
-            notes=one.notes,
-            arrival=arrival,
-            state=NEW,
-        )
-        job.set_spec(one.spec)
-        jobs.append(job)
-    transition_all(
-        [(job, Reason(f"Submitted to {job.queue.path}.")) for job in jobs], Move.SUBMIT, actor=owner
-    )
-    PrivateEnvironment.objects.bulk_create(
-        PrivateEnvironment(job=job, variables=one.private_env)
-        for job, one in zip(jobs, admitted, strict=True)
-        if one.private_env is not None
-    )
-    return jobs

@@ -21,6 +21,7 @@ def origin_of(tree: QueueTree, path: str, owner: User) -> Origin:
     layers = (tree.settings[above].pod_defaults for above in reversed(lineage(path)))
     return Origin(
         owner=owner.username,
+        account=owner.unix,
         queue=path,
         namespace=inherited(tree.settings, path, "namespace"),
         pod_defaults=list(filter(None, layers)),

@@ -7,10 +7,13 @@ from django.conf import settings
 from django.utils import timezone
 
 import bus
-from control import driver, growth, health, intake, queue_file, scheduling
+from control import driver, growth, health, intake, notifying, queue_file, scheduling
 from jobs.models import Job
 from jobs.readings import forget_old_histories
 from jobs.states import WAITING
+from jobs.sweeps import forget_unneeded_environments
+from jobs.uploads.serving import forget_old_uploads
+from notifications.inbox import forget_old_notifications
 
 SWEEP_SECONDS = 1
 AUDIT_SECONDS = 60
@@ -44,10 +47,23 @@ def take_in(cluster_id: int) -> None:
     intake.take_in(cluster_id)
 
 
+@shared_task(name=bus.Work.NOTIFY.value)
+def notify() -> None:
+    notifying.notify()
+
+
+@shared_task(name=bus.Work.DELIVER.value)
+def deliver() -> None:
+    notifying.deliver()
+
+
 @shared_task(name=bus.Work.AUDIT.value)
 def audit() -> None:
     health.audit()
     forget_old_histories()
+    forget_old_uploads()
+    forget_unneeded_environments()
+    forget_old_notifications()
 
 
 @shared_task(name=bus.Work.RELOAD_QUEUES.value)
@@ -68,3 +84,4 @@ def sweep() -> None:
     last_pass = scheduling.last_pass()
     if not last_pass or last_pass + interval <= now or queued.filter(not_before__range=(last_pass, now)):
         bus.nudge(bus.Work.SCHEDULE)
+    notifying.nudge_if_due()

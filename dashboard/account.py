@@ -1,4 +1,4 @@
-"""A user's own password and tokens."""
+"""A user's own password, tokens and secrets."""
 
 import shlex
 from typing import Any
@@ -9,8 +9,9 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 
 import bus
-from accounts.documents import TokenRequest, UserChanges
+from accounts.documents import NewSecret, TokenRequest, UserChanges
 from accounts.models import User
+from accounts.secrets import list_secrets, remove_secret, store_secret
 from accounts.tokens import create_token, list_tokens, revoke_token
 from accounts.users import change_user, describe_user
 from dashboard.pages import page, site_url
@@ -31,19 +32,38 @@ def account_page(request: HttpRequest, user: User) -> HttpResponse:
             return redirect("account")
         if action == "token":
             context = new_token(request, user)
+        elif action == "secret" or action.startswith("remove "):
+            _change_secret(request, user, action)
+            return redirect("account")
         elif action:
             revoke_token(user, action.removeprefix("revoke "))
             messages.success(request, "That token no longer works.")
             return redirect("account")
     except Refusal as refusal:
-        context = {"problem": refusal.problems[0].message, "status": refusal.status}
+        context = {
+            "secret_problem" if action == "secret" else "problem": refusal.problems[0].message,
+            "status": refusal.status,
+        }
     context |= {
         "person": describe_user(user),
         "tokens": list_tokens(user),
+        "secrets": list_secrets(user),
         "asks_current": asks_current,
         "has_password": user.has_usable_password(),
     }
     return render(request, "people/account.html", context, status=context.get("status", 200))
+
+
+def _change_secret(request: HttpRequest, user: User, action: str) -> None:
+    if action != "secret":
+        remove_secret(user, name := action.removeprefix("remove "))
+        messages.success(request, f"Removed {name}.")
+        return
+    # A form sends each line break as CRLF, and a pasted value often ends with one.
+    value = NewSecret.parse({"value": request.POST.get("value", "").replace("\r\n", "\n").strip()}).value
+    messages.success(
+        request, f"Stored {store_secret(user, request.POST.get('secret', '').strip(), value).name}."
+    )
 
 
 def new_token(request: HttpRequest, owner: User) -> dict[str, Any]:

@@ -3,12 +3,14 @@ from itertools import islice
 from urllib.parse import urlencode
 
 from django.contrib import messages
+from django.db.models import Q
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 from django.urls import reverse
 
 from accounts.models import User
 from dashboard.pages import from_url, page, render_live
+from dashboard.sweep_page import folded_rows
 from jobs.access import Viewer, cancel_job
 from jobs.describe import summarize_job
 from jobs.models import Job
@@ -35,12 +37,18 @@ class _Paging(Document):
 def job_list(request: HttpRequest, user: User) -> HttpResponse:
     filters, number, viewer = from_url(request, JobFilters), from_url(request, _Paging).page, Viewer(user)
     skipped = (number - 1) * ROWS
-    ids = list(filters.matching().values_list("pk", flat=True)[skipped : skipped + COUNTED + 1])
+    ids = list(filters.folded().values_list("pk", flat=True)[skipped : skipped + COUNTED + 1])
     # While the pointer or the focus is in the table, the page asks for the rows that it already has.
     held = _ids(request.headers.get("Muster-Rows", ""))[:ROWS]
-    rows = JobFilters().matching().filter(pk__in=held or ids[:ROWS])
+    rows = JobFilters().matching().filter(pk__in=held or ids[:ROWS]).prefetch_related("dependencies")
+    shown = (
+        folded_rows(rows, viewer) if filters.folds else [(summarize_job(job, viewer), None) for job in rows]
+    )
     context = {
-        "rows": [(summarize_job(job, viewer), not job.finished_at and viewer.manages(job)) for job in rows],
+        "rows": [
+            (job, sweep, not (sweep or job).finished_at and viewer.manages(row))
+            for (job, sweep), row in zip(shown, rows, strict=True)
+        ],
         "number": number,
         "first": skipped + 1,
         "last": skipped + len(ids[:ROWS]),
@@ -78,7 +86,10 @@ def cancel_many(request: HttpRequest, user: User) -> HttpResponse:
     if "all" in request.GET:
         chosen = filters.matching().filter(state__in=UNFINISHED)
     else:
-        chosen = unfinished.filter(pk__in=_ids(" ".join(request.GET.getlist("job"))))
+        ticked = request.GET.getlist("job")
+        sweeps = [one for one in ticked if one.startswith("sweep")]
+        alone = [one for one in ticked if one not in sweeps]
+        chosen = unfinished.filter(Q(pk__in=_ids(" ".join(alone))) | Q(sweep__in=_ids(" ".join(sweeps))))
     jobs = list(islice(filter(viewer.manages, chosen.iterator()), MOST_CANCELLED + 1))
     context = {
         "jobs": [summarize_job(job, viewer) for job in jobs[:MOST_CANCELLED]],

@@ -1,17 +1,18 @@
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
-from asgiref.sync import sync_to_async
 from django.contrib import messages
 from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
-from django.shortcuts import redirect
+from django.shortcuts import redirect, render
 from django.views.decorators.http import require_POST
 
 from accounts.models import User
+from control.downloads import download
 from control.explaining import recently_explained_job
 from control.job_edits import edit_job
+from control.outputs import list_outputs
 from dashboard.job_charts import timeline, usage_charts
 from dashboard.job_forms import typed_document
 from dashboard.pages import from_url, is_refetch, page, render_live
@@ -31,6 +32,7 @@ MOST_TASKS = 64
 MOST_CELLS = 1000
 MOST_TABS = 8
 MOST_EVENTS = 100
+MOST_FILES = 100
 
 
 @page
@@ -53,6 +55,8 @@ def job_page(request: HttpRequest, user: User, job_id: int) -> HttpResponse:
         "timeline": timeline(job),
         "events": [describe_event(event, trusted=trusted) for event in reversed(latest)],
         "log": log,
+        "ports": [(task.name, *port) for task in job.tasks for port in task.ports.items()][:MOST_TABS],
+        "after": (row.spec.after or []) if trusted else [],
         **(_usage(request, row, job, log) if log else {}),
     }
     if trusted and not refetch:
@@ -123,12 +127,17 @@ def download_log(request: HttpRequest, user: User, job_id: int) -> StreamingHttp
     job, query = Viewer(user).managed_job(job_id, to="read the logs of"), from_url(request, HistoryQuery)
     task = choose_task(job, query.task, query.attempt)
     name = f"job-{job_id}-attempt-{task.attempt.number}-{task.name}" if task else f"job-{job_id}"
-    pages = _one_by_one(whole_log(job, LogQuery(task=query.task, attempt=query.attempt)))
-    headers = {"Content-Disposition": f'attachment; filename="{name}.log"'}
-    return StreamingHttpResponse(pages, content_type="text/plain; charset=utf-8", headers=headers)
+    pages = whole_log(job, LogQuery(task=query.task, attempt=query.attempt))
+    return download(map(str.encode, pages), f"{name}.log", "text/plain; charset=utf-8")
 
 
-async def _one_by_one(pages: Iterator[str]) -> AsyncIterator[str]:
-    """Django would read all of a plain iterator into memory before it sent any."""
-    while text := await sync_to_async(lambda: next(pages, ""))():
-        yield text
+@page
+def outputs(request: HttpRequest, user: User, job_id: int) -> HttpResponse:
+    context: dict[str, Any] = {"job_id": job_id}
+    (viewer := Viewer(user)).managed_job(job_id, to="read the outputs of")
+    try:
+        files = list_outputs(job_id, viewer, MOST_FILES + 1)
+        context |= {"files": files[:MOST_FILES], "more": len(files) > MOST_FILES}
+    except Refusal as refusal:
+        context["problem"] = str(refusal)
+    return render(request, "jobs/outputs.html", context)

@@ -7,9 +7,9 @@ from control.health import device_faults, down_nodes
 from dashboard.charts import LineChart, line_chart, percent
 from dashboard.pages import page, render_live
 from dashboard.queue_rows import queue_rows, resources_in
+from dashboard.sweep_page import folded_rows
 from jobs.access import Viewer
 from jobs.activity import LABELS, notable_events
-from jobs.describe import summarize_job
 from jobs.models import Job
 from jobs.search import JobFilters
 from jobs.states import UNFINISHED
@@ -32,7 +32,7 @@ def overview(request: HttpRequest, user: User) -> HttpResponse:
         "idle_jobs": Job.objects.filter(idle_since__isnull=False).count(),
         "pools": [(pool, _segments(pool)) for pool in census.pools],
         "several_clusters": len({pool.cluster for pool in census.pools}) > 1,
-        "jobs": [summarize_job(job, viewer) for job in _own_jobs(user)],
+        "jobs": folded_rows(_own_jobs(user), viewer),
         "queues": queue_rows(tree, shown[:MOST_QUEUES], census, resource),
         "more_queues": len(queues) - len(shown[:MOST_QUEUES]),
         "resource": resource,
@@ -44,10 +44,10 @@ def overview(request: HttpRequest, user: User) -> HttpResponse:
 
 def _own_jobs(user: User) -> list[Job]:
     """Those that are not finished first."""
-    own = JobFilters().matching().filter(owner=user)
-    unfinished = Job.objects.filter(state__in=UNFINISHED).values("pk")
-    jobs = list(own.filter(pk__in=unfinished)[:MOST_ROWS])
-    return jobs + list(own.exclude(pk__in=[job.pk for job in jobs])[: MOST_ROWS - len(jobs)])
+    jobs = list(JobFilters(owner=user.username, state=",".join(UNFINISHED)).folded()[:MOST_ROWS])
+    rest = JobFilters(owner=user.username).folded().exclude(pk__in=[job.pk for job in jobs])
+    rest = rest.exclude(sweep__in=[job.sweep_id for job in jobs if job.sweep_id])
+    return jobs + list(rest[: MOST_ROWS - len(jobs)])
 
 
 def _segments(pool: PoolCount) -> list[tuple[str, str, str]]:

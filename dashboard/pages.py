@@ -3,6 +3,7 @@
 import hashlib
 import time
 from collections.abc import Callable
+from functools import cache as cache_result
 from functools import wraps
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ from accounts.models import User
 from clusters.models import Cluster
 from muster.specs.document import Document
 from muster.specs.errors import Refusal
+from notifications.inbox import count_unread
 
 Query = TypeVar("Query", bound=Document)
 View = Callable[..., HttpResponseBase]
@@ -88,8 +90,12 @@ def from_url(request: HttpRequest, model: type[Query]) -> Query:
     return model.parse({key: request.GET.get(key) or None for key in model.model_fields})
 
 
-def simulated_clusters(request: HttpRequest) -> dict[str, Any]:
-    return {"simulated_clusters": Cluster.objects.filter(active=True, simulated=True)}
+def every_page(request: HttpRequest) -> dict[str, Any]:
+    """Neither is looked up unless it is shown."""
+    return {
+        "simulated_clusters": Cluster.objects.filter(active=True, simulated=True),
+        "unread": cache_result(lambda: count_unread(request.user.pk or 0)),
+    }
 
 
 def site_url(request: HttpRequest) -> str:

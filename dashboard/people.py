@@ -125,8 +125,14 @@ def person_page(request: HttpRequest, user: User, username: str) -> HttpResponse
     person, action = user_managed_by(user, username), request.POST.get("action")
     context: dict[str, Any] = {}
     groups_shown = {} if person.kind == Kind.SSO else {"groups": _groups(request)}
+    standing = (
+        None
+        if provider_decides_admin(person) and "is_admin" not in request.POST
+        else "is_admin" in request.POST
+    )
+    unix = request.POST["unix"].strip() if "unix" in request.POST else None
     changes = {
-        "save": groups_shown | {"is_admin": "is_admin" in request.POST},
+        "save": groups_shown | {"is_admin": standing, "unix": unix},
         "move": {"subject": request.POST.get("subject", "")},
         "deactivate": {"is_active": False},
         "activate": {"is_active": True},

@@ -17,9 +17,10 @@ import bus
 from accounts.models import User
 from dashboard.hub import hub
 from jobs.access import Viewer, all_jobs
+from notifications.inbox import count_unread
 
 SIGNED_OUT = 4401
-SECONDS_BETWEEN = {"page": 2, "log": 0.5, "trouble": 0, "rights": 1}
+SECONDS_BETWEEN = {"page": 2, "log": 0.5, "trouble": 0, "rights": 1, "unread": 1}
 # A session can also end without a word, by expiring.
 RIGHTS_SECONDS = 60
 _TOPICS_OF_PAGES = {
@@ -78,6 +79,8 @@ class PageSocket(AsyncJsonWebsocketConsumer):  # type: ignore[misc]
             self._due[part].clear()
             if part == "trouble":
                 await self.send_json({"trouble": hub.trouble})
+            elif part == "unread":
+                await self.send_json({"unread": await database_sync_to_async(count_unread)(self._user_id)})
             elif part != "rights":
                 await self.send_json({"changed": [part]})
             elif not await self._authorize():
@@ -102,8 +105,11 @@ class PageSocket(AsyncJsonWebsocketConsumer):  # type: ignore[misc]
             parts[bus.job_topic(job.pk)] = {"page"}
             parts |= {bus.WAITING: {"page"}, bus.READINGS: {"page"}} if not job.finished_at else {}
             parts |= {bus.log_topic(job.pk): {"log"}} if Viewer(user).manages(job) else {}
+        inbox, self._user_id = bus.inbox_topic(user.pk), user.pk
+        parts |= {inbox: {"page"}} if self._page == "notifications" else {}
         if not parts:
             return False
+        parts.setdefault(inbox, set()).add("unread")
         parts.setdefault(bus.PEOPLE, set()).add("rights")
         self._parts = parts
         return True

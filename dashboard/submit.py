@@ -23,6 +23,7 @@ from muster.specs.document import Document
 from muster.specs.errors import Malformed, Refusal
 from muster.specs.fields import PositiveCount
 from muster.specs.imports import is_one_job, read_jobs
+from muster.specs.job import JobSpec
 from muster.specs.parsing import as_yaml
 from muster.specs.queue_rules import inherited
 from muster.specs.wording import name_jobs
@@ -151,6 +152,8 @@ def _submit(request: HttpRequest, user: User, form: Form) -> HttpResponse:
     # A double click submits one job. Someone who goes back and edits the form means a new one.
     once = [request.POST.get("nonce") or secrets.token_hex(), repr(document)]
     jobs = submit(document, user, idempotency_key=hashlib.sha256(json.dumps(once).encode()).hexdigest())
+    if jobs[0].sweep_id and jobs[0].sweep_id == jobs[-1].sweep_id:
+        return redirect("sweep", jobs[0].sweep_id)
     if len(jobs) == 1:
         return redirect("job", jobs[0].pk)
     messages.success(request, f"Submitted {name_jobs([job.pk for job in jobs])}.")
@@ -179,7 +182,8 @@ def _verdict(request: HttpRequest, user: User, form: Form) -> dict[str, Any]:
         previews = preview_jobs(document, user)
     except Refusal as refusal:
         return context | {"problems": refusal.problems, "unnamed": ("", "more", "roles")}
-    names = [""] if is_one_job(document) else [job.document["name"] for job in read_jobs(document)]
+    specs = [] if is_one_job(document) else [JobSpec.parse(job.document) for job in read_jobs(document)]
+    names = [name for spec in specs for name in spec.job_names()] or [""]
     notes = dict.fromkeys(note for preview in previews for note in preview.notes)
     # In a long list, those that would stop the submit matter most.
     verdicts = sorted(zip(names, previews, strict=True), key=lambda pair: pair[1].verdict != "never_fits")

@@ -1,7 +1,20 @@
 from django.apps import apps
 from django.urls import URLPattern, URLResolver, include, path
 
-from dashboard import account, gpu_map, job_list, job_page, overview, people, queues, reports, sign_in, submit
+from dashboard import (
+    account,
+    gpu_map,
+    job_list,
+    job_page,
+    notifications,
+    overview,
+    people,
+    queues,
+    reports,
+    sign_in,
+    submit,
+    sweep_page,
+)
 
 urlpatterns: list[URLPattern | URLResolver] = [
     path("", overview.overview, name="overview"),
@@ -14,6 +27,11 @@ urlpatterns: list[URLPattern | URLResolver] = [
     path("jobs/<int:job_id>/extend/", job_page.extend, name="extend"),
     path("jobs/<int:job_id>/edit/", job_page.edit, name="edit"),
     path("jobs/<int:job_id>/log/", job_page.download_log, name="log"),
+    path("jobs/<int:job_id>/outputs/", job_page.outputs, name="outputs"),
+    path("sweeps/<int:sweep_id>/", sweep_page.sweep_page, name="sweep"),
+    path("sweeps/<int:sweep_id>/cancel/", sweep_page.cancel, name="cancel-sweep"),
+    path("sweeps/<int:sweep_id>/rerun/", sweep_page.rerun, name="rerun-sweep"),
+    path("notifications/", notifications.notifications_page, name="notifications"),
     path("submit/", submit.submit_page, name="submit"),
     path("submit/example/", submit.run_example, name="example"),
     path("gpus/", gpu_map.gpu_map, name="gpus"),

@@ -14,7 +14,9 @@ from queues.tree import administers, queues_with_admins
 
 
 def all_jobs() -> QuerySet[Job]:
-    return Job.objects.select_related("owner", "queue", "cluster", "job_class", "held_by", "reservation")
+    return Job.objects.select_related(
+        "owner", "queue", "cluster", "job_class", "held_by", "reservation", "sweep"
+    )
 
 
 def find_job(job_id: int) -> Job:

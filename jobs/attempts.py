@@ -98,7 +98,8 @@ def finish(attempt: Attempt) -> None:
             _back_off(job, attempt, now)
     else:
         job.exit_code = attempt.exit_code
-    transition(job, Move(attempt.next_move), Reason(attempt.reason, attempt.private_reason))
+    cause = Outcome.PREEMPTED if attempt.outcome == Outcome.PREEMPTED else ""
+    transition(job, Move(attempt.next_move), Reason(attempt.reason, attempt.private_reason, cause))
     bus.nudge(bus.Work.SCHEDULE)
 
 

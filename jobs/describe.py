@@ -5,10 +5,11 @@ from typing import Any
 
 from django.utils import timezone
 
+from jobs import gates
 from jobs.access import Viewer
 from jobs.models import Attempt, Event, Job, Task
 from jobs.readings import latest_readings
-from jobs.states import WAITING, State
+from jobs.states import WAITING, Gate, State
 from muster.specs import replies
 from muster.specs.quantities import as_numbers
 from muster.specs.wording import describe_idle
@@ -28,7 +29,7 @@ def describe_job(job: Job, viewer: Viewer, explained: replies.Waiting | None = N
     return replies.Job(
         **_summary(job, viewer, explained or waiting_of(job)),
         spec=job.document if trusted else None,
-        tasks=[_task(task, readings.get(task.pk)) for task in tasks],
+        tasks=[_task(task, readings.get(task.pk), trusted) for task in tasks],
         attempts=[_attempt(attempt, trusted) for attempt in attempts],
     )
 
@@ -63,6 +64,9 @@ def _summary(job: Job, viewer: Viewer, waiting: replies.Waiting | None) -> dict[
         "time_limit": job.time_limit,
         "held_by": job.held_by.username if job.held_by else None,
         "idle": idle,
+        "sweep": job.sweep_id,
+        "point": job.point if job.point and viewer.manages(job) else None,
+        "superseded": job.superseded,
         "task_count": job.job_class.task_count,
         "resources": as_numbers(job.job_class.ask),
         "waiting": waiting,
@@ -85,7 +89,8 @@ def waiting_of(job: Job) -> replies.Waiting | None:
         return None
     reservation = job.reservation if job.state == State.RESERVING else None
     stored = reservation.blockers if reservation else job.job_class.blockers or ()
-    blockers = [*set_aside(job), *(replies.Blocker(**blocker) for blocker in stored)]
+    # What stops others of its class is not yet what stops a job behind a gate.
+    blockers = [*set_aside(job), *(replies.Blocker(**blocker) for blocker in stored if not job.gate)]
     return replies.Waiting(
         summary=blockers[0].message if blockers else "The scheduler is about to look at it.",
         blockers=blockers,
@@ -107,12 +112,16 @@ def set_aside(job: Job) -> Iterator[replies.Blocker]:
     if not job.owner.is_active:
         message = f"It is held while its owner, {job.owner.username}, is deactivated."
         yield replies.Blocker(kind="held", message=message)
+    if job.gate == Gate.DEPENDENCY:
+        yield gates.dependency_blocker(sorted(one.on_id for one in job.dependencies.all()))
+    elif job.gate and job.sweep and not job.held_by:
+        yield gates.turn_blocker(job.sweep.max_parallel or 0)
     if job.not_before and job.not_before > timezone.now():
         message = f"Attempt {job.attempt_count} ended early, so the next waits until {job.not_before:%X} UTC."
         yield replies.Blocker(kind="backoff", message=message)
 
 
-def _task(task: Task, reading: replies.TaskReading | None) -> replies.Task:
+def _task(task: Task, reading: replies.TaskReading | None, trusted: bool) -> replies.Task:
     return replies.Task(
         name=task.name,
         role=task.role,
@@ -123,6 +132,7 @@ def _task(task: Task, reading: replies.TaskReading | None) -> replies.Task:
         exit_code=task.exit_code,
         restarts=task.run,
         reading=reading,
+        ports=task.ports if trusted and not task.has_ended else {},
     )
 
 

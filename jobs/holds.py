@@ -6,7 +6,7 @@ import bus
 from jobs import attempts, reservations
 from jobs.access import Viewer, find_job
 from jobs.models import Job
-from jobs.states import WAITING
+from jobs.states import WAITING, Gate
 from jobs.transitions import Reason, record
 from muster.specs.errors import Conflict, Forbidden
 
@@ -20,7 +20,9 @@ def hold_job(job_id: int, viewer: Viewer) -> Job:
     if not job.held_by or (job.held_by_id == job.owner_id != user.pk):
         reservations.cancel(job, f"{user.username} held the job", actor=user)
         job.held_by = user
-        job.save(update_fields=["held_by"])
+        # Its turn in its sweep goes to the next.
+        job.gate = job.gate or (Gate.MAX_PARALLEL if job.sweep and job.sweep.max_parallel else "")
+        job.save(update_fields=["held_by", "gate"])
         record(job, "held", Reason(f"Held by {user.username}."), actor=user)
         bus.nudge(bus.Work.SCHEDULE)
     return find_job(job_id)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from django.db.models import Q, QuerySet
+from django.db.models import Exists, OuterRef, Q, QuerySet
 from pydantic import AfterValidator, Field
 
 from jobs.access import all_jobs
@@ -10,7 +10,7 @@ from jobs.models import Job
 from jobs.states import WAITING, State
 from muster.specs.document import Document
 from muster.specs.errors import quoted, suggest
-from muster.specs.fields import Text, at_most_characters
+from muster.specs.fields import PositiveCount, Text, at_most_characters
 from muster.specs.queue_paths import full_path
 from queues.models import Queue
 
@@ -34,6 +34,19 @@ class JobFilters(Document):
     flag: Literal["idle", "held"] | None = Field(
         None, description="Only jobs that are flagged idle, or held."
     )
+    sweep: PositiveCount | None = None
+
+    @property
+    def folds(self) -> bool:
+        """Someone who looks for particular jobs sees each of them."""
+        return not (self.sweep or self.search or self.flag)
+
+    def folded(self) -> QuerySet[Job]:
+        """Of each sweep, only the newest job that matches."""
+        if not self.folds:
+            return self.matching()
+        newer = self.matching().filter(sweep=OuterRef("sweep"), pk__gt=OuterRef("pk"))
+        return self.matching().filter(Q(sweep=None) | ~Exists(newer))
 
     def matching(self) -> QuerySet[Job]:
         jobs = all_jobs().defer("document").order_by("-pk")
@@ -44,6 +57,8 @@ class JobFilters(Document):
             jobs = jobs.filter(queue__in=Queue.objects.filter(Q(path=path) | Q(path__startswith=f"{path}.")))
         if self.owner:
             jobs = jobs.filter(owner__username=self.owner)
+        if self.sweep:
+            jobs = jobs.filter(sweep=self.sweep)
         if self.flag:
             jobs = jobs.filter(_FLAGS[self.flag])
         if term := self.search.strip():

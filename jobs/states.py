@@ -47,6 +47,13 @@ class ReleaseCause(TextChoices):
     CANCELLED = "cancelled"
 
 
+class Gate(TextChoices):
+    """What a queued job waits for, before it even asks for room."""
+
+    DEPENDENCY = "dependency"
+    MAX_PARALLEL = "max_parallel"
+
+
 class TaskState(TextChoices):
     STARTING = "starting"
     RUNNING = "running"

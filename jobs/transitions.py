@@ -25,7 +25,7 @@ class Reason:
     public: str
     private: str = ""
     cause: str = ""
-    """For programs: why placeholders were released, or that a job was backfilled."""
+    """For programs: why placeholders were released, or that a job was backfilled or preempted."""
 
 
 class IllegalMove(Exception):
@@ -46,7 +46,7 @@ def transition_all(jobs: Sequence[tuple[Job, Reason]], move: Move, *, actor: Use
             raise IllegalMove(f"{job} cannot be {move} while it is {job.state}")
         job.state, job.reason, job.private_reason = after, reason.public, reason.private
         if after in FINISHED:
-            job.finished_at, job.held_by = timezone.now(), None
+            job.finished_at, job.held_by, job.gate = timezone.now(), None, ""
             PrivateEnvironment.objects.filter(job=job).delete()
     # An upsert is several times faster than bulk_update, and serves new jobs too.
     Job.objects.bulk_create(
@@ -66,6 +66,7 @@ def record(job: Job, kind: str, reason: Reason, *, actor: User | None = None) ->
 def _event(job: Job, kind: str, reason: Reason, actor: User | None, from_state: str) -> Event:
     return Event(
         job=job,
+        at=timezone.now(),
         kind=kind,
         cause=reason.cause,
         actor=actor,

@@ -3,10 +3,15 @@
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
+from channels.db import database_sync_to_async
 from django.conf import settings
 
+from accounts.tokens import owner_of
 from api.errors import refusal_response
+from muster.specs import uploads
 from muster.specs.parsing import too_large
+
+UPLOADS = "/api/v1/uploads/"
 
 Message = Mapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
@@ -16,7 +21,16 @@ Application = Callable[..., Awaitable[None]]
 
 def limit_body(application: Application) -> Application:
     async def limited(scope: dict[str, Any], receive: Receive, send: Send) -> None:
-        room = settings.DATA_UPLOAD_MAX_MEMORY_SIZE
+        limits, headers = settings.MUSTER_LIMITS, dict(scope["headers"])
+        room, refusal = settings.DATA_UPLOAD_MAX_MEMORY_SIZE, too_large(limits)
+        if scope["path"] == UPLOADS:
+            if not await _is_signed_in(headers.get(b"authorization", b"")):
+                # The view says so, without a byte of the body having been stored.
+                await application(scope, _without_body(receive), send)
+                return
+            # Content that does not compress grows a little, and each file has a header.
+            room = limits.upload_size * 101 // 100 + limits.upload_files * 256
+            refusal = uploads.too_large(limits.upload_size)
 
         async def receive_within_limit() -> Message:
             nonlocal room
@@ -24,12 +38,30 @@ def limit_body(application: Application) -> Application:
             room -= len(message.get("body", b""))
             if room >= 0:
                 return message
-            response = refusal_response(too_large(settings.MUSTER_LIMITS))
-            headers = [(b"content-type", b"application/json")]
-            await send({"type": "http.response.start", "status": response.status_code, "headers": headers})
+            response = refusal_response(refusal)
+            json = [(b"content-type", b"application/json")]
+            await send({"type": "http.response.start", "status": response.status_code, "headers": json})
             await send({"type": "http.response.body", "body": response.content})
             return {"type": "http.disconnect"}
 
         await application(scope, receive_within_limit, send)
 
     return limited
+
+
+@database_sync_to_async  # type: ignore[untyped-decorator]
+def _is_signed_in(authorization: bytes) -> bool:
+    return bool(owner_of(authorization.rpartition(b" ")[2]))
+
+
+def _without_body(receive: Receive) -> Receive:
+    empty = [{"type": "http.request"}]
+
+    async def only_the_end() -> Message:
+        if empty:
+            return empty.pop()
+        while (message := await receive())["type"] == "http.request":
+            pass
+        return message
+
+    return only_the_end

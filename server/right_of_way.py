@@ -1,6 +1,7 @@
 """A process's threads share one core, so a person's request goes before open pages and background work."""
 
 import asyncio
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -17,6 +18,9 @@ REFETCH_HEADER = b"muster-refetch"
 # One slow refetch holds up the others for no longer than this.
 SLOW_REFETCH_SECONDS = 0.5
 LONGEST_WAIT_SECONDS = 0.2
+
+# These can last for minutes, and nothing else should be slow for that long.
+_TRANSFERS = re.compile(r"^/api/v1/(uploads/$|attempt/code/|jobs/\d+/outputs(\.tar|/.))")
 
 _for_a_person = ContextVar("for_a_person", default=False)
 
@@ -41,6 +45,9 @@ class RightOfWay:
                 work = asyncio.ensure_future(self._application(scope, receive, send))
                 await asyncio.wait([work], timeout=SLOW_REFETCH_SECONDS)
             await work
+            return
+        if _TRANSFERS.search(scope["path"]):
+            await self._application(scope, receive, send)
             return
         self._people += 1
         self._nobody.clear()

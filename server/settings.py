@@ -7,7 +7,7 @@ from pathlib import Path
 from csp.constants import NONE, SELF
 
 from muster.specs.limits import Limits
-from server import data_folder, sso
+from server import data_folder, outgoing, sso
 
 MUSTER_DATA = data_folder.chosen_folder()
 MUSTER_LIMITS = Limits.from_environment(os.environ)
@@ -47,6 +47,7 @@ INSTALLED_APPS = [
     "clusters",
     "queues",
     "jobs",
+    "notifications",
     "control",
     "dashboard",
 ]
@@ -97,7 +98,7 @@ TEMPLATES = [
                 "django.template.context_processors.request",
                 "django.contrib.auth.context_processors.auth",
                 "django.contrib.messages.context_processors.messages",
-                "dashboard.pages.simulated_clusters",
+                "dashboard.pages.every_page",
             ]
         },
     }
@@ -106,6 +107,10 @@ TEMPLATES = [
 MUSTER_OIDC = sso.provider_from(os.environ)
 if MUSTER_OIDC:
     globals().update(sso.allauth_settings(INSTALLED_APPS, MIDDLEWARE))
+
+MUSTER_WEBHOOK_HOSTS = outgoing.webhook_hosts(os.environ)
+globals().update(_email := outgoing.email_settings(os.environ))
+MUSTER_SENDS_EMAIL = bool(_email)
 
 AUTH_USER_MODEL = "accounts.User"
 AUTHENTICATION_BACKENDS = ["axes.backends.AxesStandaloneBackend", "django.contrib.auth.backends.ModelBackend"]

@@ -1,7 +1,8 @@
 """Tasks outlive their server, so tests end the ones that they started."""
 
 from muster.specs.quantities import MIB
-from muster.submitters.local.submitter import LocalSettings, LocalSubmitter
+from muster.submitters.local.settings import LocalSettings
+from muster.submitters.local.submitter import LocalSubmitter
 from muster.submitters.protocol import Context
 from tests.waiting import eventually
 

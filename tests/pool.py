@@ -5,6 +5,7 @@ A test's transaction never commits, so every Celery and Channels message is lost
 
 import json
 
+from asgiref.sync import async_to_sync
 from django.test import Client
 
 from accounts.documents import NewUser
@@ -17,6 +18,7 @@ from control.invariants import violations
 from control.observer import Observer
 from control.sampler import Sampler
 from jobs.models import Event
+from tests.documents import archive
 from tests.waiting import eventually
 
 
@@ -68,6 +70,19 @@ class Caller:
             page = self.get(f"jobs/{job_id}/logs/?cursor={page['cursor']}")
             text += page["text"]
         return text
+
+    def upload(self, files):
+        return self.ok("POST", "uploads/", archive(files))
+
+    def download(self, route):
+        """The response, and all its bytes."""
+
+        async def read():
+            return b"".join([piece async for piece in response])
+
+        response = self.request("GET", route)
+        assert response.status_code == 200, response.content
+        return response, async_to_sync(read)()
 
     def browser(self):
         pages = Client()

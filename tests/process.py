@@ -22,7 +22,11 @@ class Server:
     def __init__(self, folder, *clusters, program=MUSTER, wrapper=(), env=None):
         self.folder, self.data, self.program = folder, folder / "data", [*wrapper, program]
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("MUSTER_")}
-        self.env = inherited | {"XDG_STATE_HOME": str(folder / "state")} | (env or {})
+        self.env = (
+            inherited
+            | {f"XDG_{kind}_HOME": str(folder / kind.lower()) for kind in ("STATE", "CONFIG")}
+            | (env or {})
+        )
         self.arguments, self.port, self.process, self.client = ["--data", self.data], 0, None, None
         self._commands = []
         if clusters:

@@ -12,7 +12,7 @@ from muster.specs import wording
 from muster.specs.durations import format_duration
 from muster.specs.quantities import GPU
 from muster.specs.queue_paths import ROOT
-from muster.specs.replies import JobSummary, Node, Reading, Waiting
+from muster.specs.replies import JobSummary, Node, Reading, Sweep, Waiting
 
 register = template.Library()
 register.filter("amounts", wording.describe_amounts)
@@ -38,7 +38,7 @@ _SECTIONS = {
 def sections(request: HttpRequest) -> list[tuple[str, str, bool]]:
     """Each one's URL and title, and whether this page is in it."""
     titles = _SECTIONS | ({"people": "People"} if request.user.is_superuser else {})
-    here = request.path.split("/")[1] or "overview"
+    here = request.path.split("/")[1].replace("sweeps", "jobs") or "overview"
     return [(reverse(name), title, name == here) for name, title in titles.items()]
 
 
@@ -60,6 +60,11 @@ def used_of(node: Node, resource: str) -> str:
         wording.describe_figure(resource, one.get(resource, 0)) for one in (node.used, node.capacity)
     )
     return f"{used} / {capacity}"
+
+
+@register.filter
+def progress(sweep: Sweep) -> str:
+    return wording.describe_progress(sweep)
 
 
 @register.filter

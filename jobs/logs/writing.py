@@ -5,6 +5,7 @@ from django.core.files.base import ContentFile
 from django.core.files.storage import storages
 from django.db import transaction
 
+from jobs.logs.masking import Mask
 from jobs.models import Log, LogChunk
 
 # New bytes wait in the database until there are this many, so a slow log is not a file per line.
@@ -22,6 +23,8 @@ class LogWriter:
         self._largest = min(LARGEST_CHUNK, self._limit // _CHUNKS_PER_LIMIT)
         self._sealed: list[LogChunk] = []
         self._first_cursor = log.source_cursor
+        self._mask = Mask(log.task.attempt)
+        self._tail = self._mask.unseal_tail(log.sealed_tail)
 
     @property
     def changed(self) -> bool:
@@ -31,12 +34,23 @@ class LogWriter:
         self.log.source_cursor = cursor
         if skipped:
             self.seal()
-        self.log.pending = bytes(self.log.pending) + data
-        self.log.size += skipped + len(data)
+        data, self._tail = self._mask.apply(self._tail + data)
+        self.log.size += skipped
+        self._add(data)
         if len(self.log.pending) >= min(SMALLEST_CHUNK, self._largest):
-            self.seal()
+            self._write_files()
 
     def seal(self) -> None:
+        """Nothing follows on from what has been appended."""
+        self._add(self._mask.last(self._tail))
+        self._tail = b""
+        self._write_files()
+
+    def _add(self, data: bytes) -> None:
+        self.log.pending = bytes(self.log.pending) + data
+        self.log.size += len(data)
+
+    def _write_files(self) -> None:
         log, task = self.log, self.log.task
         while piece := bytes(log.pending[: self._largest]):
             start = log.pending_start
@@ -46,7 +60,8 @@ class LogWriter:
             log.pending = log.pending[len(piece) :]
 
     def commit(self) -> None:
-        self.log.save(update_fields=["source_cursor", "size", "pending"])
+        self.log.sealed_tail = self._mask.seal_tail(self._tail)
+        self.log.save(update_fields=["source_cursor", "size", "pending", "sealed_tail"])
         LogChunk.objects.bulk_create(self._sealed)
         if self.log.size > self._limit:
             half = self._limit // 2

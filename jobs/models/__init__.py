@@ -1,22 +1,37 @@
 from jobs.models.attempt import Allocation, Attempt, Task
-from jobs.models.job import Event, Job, JobClass, PrivateEnvironment, Reservation, Submission
+from jobs.models.job import (
+    Dependency,
+    Event,
+    Job,
+    JobClass,
+    PrivateEnvironment,
+    Reservation,
+    Submission,
+    Sweep,
+)
 from jobs.models.ledger import Usage
 from jobs.models.log import Log, LogChunk
 from jobs.models.readings import AttemptHistory, TaskHistory
+from jobs.models.upload import Blob, Pack, Upload
 
 __all__ = [
     "Allocation",
     "Attempt",
     "AttemptHistory",
+    "Blob",
+    "Dependency",
     "Event",
     "Job",
     "JobClass",
     "Log",
     "LogChunk",
+    "Pack",
     "PrivateEnvironment",
     "Reservation",
     "Submission",
+    "Sweep",
     "Task",
     "TaskHistory",
+    "Upload",
     "Usage",
 ]

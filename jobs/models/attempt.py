@@ -35,6 +35,9 @@ class Attempt(models.Model):
     due_at = models.DateTimeField(null=True, help_text="When the back end next has to be told something.")
     claimed_until = models.DateTimeField(null=True, help_text="Set while a worker is telling it.")
     cleaned = models.BooleanField(default=False, help_text="The back end has forgotten it.")
+    sealed_secrets = models.TextField(
+        default="", help_text="Those that it was started with, until it is cleaned."
+    )
     idle_since = models.DateTimeField(null=True, help_text="Every reading since has shown its GPUs idle.")
     idle_until = models.DateTimeField(null=True, help_text="When the last such reading goes stale.")
 
@@ -57,6 +60,7 @@ class Task(models.Model):
     node = models.ForeignKey(Node, models.PROTECT, related_name="+")
     size = models.JSONField()
     devices = models.JSONField()
+    ports = models.JSONField(default=dict, help_text="By name: the number, and the command for a tunnel.")
     state = models.CharField(max_length=16, choices=TaskState, default=TaskState.STARTING)
     run = models.IntegerField(default=0, help_text="How many times it has been restarted in place.")
     started_at = models.DateTimeField(null=True)

@@ -5,8 +5,10 @@ from django.utils import timezone
 
 from accounts.models import User
 from clusters.models import Cluster
-from jobs.states import ReleaseCause, State
+from jobs.models.upload import Upload
+from jobs.states import Gate, ReleaseCause, State
 from muster.specs.job import DEFAULT_GRACE, JobSpec
+from muster.specs.launch import Home
 from muster.specs.quantities import Resources, gang_total
 from queues.models import Queue
 
@@ -41,6 +43,22 @@ class JobClass(models.Model):
         return gang_total((role["replicas"], role["size"]) for role in self.roles)
 
 
+class Sweep(models.Model):
+    """The jobs that one document made, one for each point of its grid, and their reruns."""
+
+    name = models.TextField()
+    owner = models.ForeignKey(User, models.PROTECT, related_name="+")
+    max_parallel = models.IntegerField(null=True)
+    submitted_at = models.DateTimeField(default=timezone.now)
+    in_place = models.BooleanField(default=False)
+    sealed_in_place = models.TextField(
+        default="", help_text="The caller's variables, for a while, for reruns."
+    )
+
+    def __str__(self) -> str:
+        return f"sweep {self.pk} ({self.name})"
+
+
 class Job(models.Model):
     name = models.TextField()
     owner = models.ForeignKey(User, models.PROTECT, related_name="jobs")
@@ -72,6 +90,13 @@ class Job(models.Model):
     reserves_after = models.DateTimeField(null=True, help_text="After a gang timeout, others have a turn.")
     idle_since = models.DateTimeField(null=True, help_text="Set while it is flagged as idle.")
     stoppable_at = models.DateTimeField(null=True, help_text="When the flag's notice ends.")
+    upload = models.ForeignKey(Upload, models.SET_NULL, null=True, related_name="jobs")
+    sweep = models.ForeignKey(Sweep, models.PROTECT, null=True, related_name="jobs")
+    point = models.JSONField(default=dict, help_text="Its values of its sweep's variables.")
+    superseded = models.BooleanField(default=False, help_text="A later job reruns its point.")
+    gate = models.CharField(
+        max_length=16, choices=Gate, default="", help_text="Why it is not yet offered to the scheduler."
+    )
     grows_from = models.DateTimeField(null=True, help_text="From then, its cluster is asked for nodes.")
 
     class Meta:
@@ -79,6 +104,7 @@ class Job(models.Model):
             models.Index(fields=["grows_from"], condition=models.Q(grows_from__isnull=False), name="growing"),
             models.Index(fields=["state", "job_class", "id"], name="jobs_by_state"),
             models.Index(fields=["state", "id"], name="newest_in_a_state"),
+            models.Index(fields=["gate", "sweep", "id"], condition=~models.Q(gate=""), name="gated_jobs"),
             models.Index(fields=["name"], name="job_names"),
             models.Index(fields=["id"], condition=models.Q(idle_since__isnull=False), name="idle_jobs"),
         ]
@@ -95,9 +121,24 @@ class Job(models.Model):
     def spec(self) -> JobSpec:
         return JobSpec.parse(self.document)
 
+    @property
+    def home(self) -> Home:
+        label = f"{self.pk}-{self.submitted_at:%Y%m%d-%H%M%S}"
+        return Home(job_id=self.pk, label=label, account=self.owner.unix)
+
     def set_spec(self, spec: JobSpec) -> None:
         self.spec, self.document = spec, spec.as_data()
         self.time_limit, self.grace = spec.time_limit, spec.grace
+
+
+class Dependency(models.Model):
+    """A job's wait for an earlier one. It is removed once the earlier one has finished."""
+
+    job = models.ForeignKey(Job, models.CASCADE, related_name="dependencies")
+    on = models.ForeignKey(Job, models.PROTECT, related_name="+")
+
+    def __str__(self) -> str:
+        return f"job {self.job_id} after job {self.on_id}"
 
 
 class Reservation(models.Model):

@@ -10,6 +10,7 @@ class Log(models.Model):
     source_cursor = models.TextField(default="", help_text="How far the back end's copy has been read.")
     size = models.BigIntegerField(default=0)
     pending = models.BinaryField(default=b"", help_text="The newest bytes, too few yet for a file.")
+    sealed_tail = models.TextField(default="", help_text="Bytes held back, since they may begin a secret.")
     done = models.BooleanField(default=False)
 
     class Meta:

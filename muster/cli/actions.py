@@ -65,6 +65,8 @@ def _for_each(
             try:
                 done.append(act(client, job_id))
             except ApiError as error:
+                if error.status == 401:
+                    raise
                 tell(f"Error: {error}")
     report_jobs(done, as_json, several=len(job_ids) > 1, line=line)
     raise typer.Exit(int(len(done) < len(job_ids)))

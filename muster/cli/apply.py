@@ -1,3 +1,5 @@
+from itertools import groupby
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -5,8 +7,11 @@ import typer
 from muster.cli.convert import reading
 from muster.cli.output import AsJson, connect, print_json, tell
 from muster.cli.previews import preview_jobs, preview_queues
+from muster.cli.transfers import send_folder
 from muster.client import Client
 from muster.specs import imports
+from muster.specs.errors import Malformed
+from muster.specs.wording import name_jobs
 
 
 def apply(
@@ -16,6 +21,10 @@ def apply(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Say what would happen, and store nothing.")
     ] = False,
+    upload: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", exists=True, file_okay=False, help="The jobs run in a copy of it."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Submit the jobs in a file, all or none, or replace the queue tree."""
@@ -23,13 +32,25 @@ def apply(
         # The server gets the file as it is, so that its errors name the file's own places.
         is_queues = imports.holds_queues(data)
         found = [imports.read_queues(data, limits)] if is_queues else imports.read_jobs(data)
+    if upload and (is_queues or any(job.places for job in found)):
+        raise Malformed.at("--upload", "This is for Muster's own job documents. See `muster convert`.")
     with connect() as client:
+        if upload and not dry_run:
+            data = _running_in(send_folder(client, upload), data)
         if is_queues:
             (preview_queues if dry_run else _replace_queues)(client, data, as_json)
         elif dry_run:
             preview_jobs(client, data, [job.document for job in found], as_json)
         else:
             _submit(client, data, as_json)
+
+
+def _running_in(upload: str, data: Any) -> Any:
+    """A job that names a workdir or an upload keeps it."""
+    if isinstance(data, list):
+        return [_running_in(upload, one) for one in data]
+    is_free = isinstance(data, dict) and "roles" in data and not (data.get("workdir") or data.get("upload"))
+    return data | {"upload": upload} if is_free else data
 
 
 def _replace_queues(client: Client, data: Any, as_json: bool) -> None:
@@ -48,5 +69,10 @@ def _submit(client: Client, data: Any, as_json: bool) -> None:
     if as_json:
         print_json(jobs[0] if imports.is_one_job(data) else jobs)
         return
-    for job in jobs:
-        print(f"Submitted job {job.id} ({job.name}) to {job.queue}: {client.url}/jobs/{job.id}/")
+    for sweep_id, group in groupby(jobs, lambda job: job.sweep):
+        members = list(group)
+        if sweep_id:
+            what = f"sweep {sweep_id} ({name_jobs([job.id for job in members])})"
+            print(f"Submitted {what} to {members[0].queue}: {client.url}/sweeps/{sweep_id}/")
+        for job in () if sweep_id else members:
+            print(f"Submitted job {job.id} ({job.name}) to {job.queue}: {client.url}/jobs/{job.id}/")

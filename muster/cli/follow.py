@@ -3,12 +3,14 @@
 import time
 from dataclasses import dataclass
 
-from muster.cli.output import status_line, tell
+from muster.cli.output import port_lines, status_line, tell, wait_details
 from muster.client import Client
 from muster.client.client import POLL_SECONDS
-from muster.specs.replies import Job
+from muster.specs.durations import format_duration
+from muster.specs.replies import Job, JobSummary
 
 LONGEST_HELD_LINE = 64 * 1024
+FIRST_REPEAT_SECONDS = 60.0
 
 
 @dataclass
@@ -31,13 +33,43 @@ class _Stream:
         print("".join(f"{self.prefix}{line}\n" for line in lines), end="", flush=True)
 
 
+class WaitReporter:
+    """Says why a job waits whenever that changes, and now and then how long it has."""
+
+    def __init__(self, client: Client) -> None:
+        self._client, self._said = client, ""
+        self._since: float | None = None
+        self._repeat_after = FIRST_REPEAT_SECONDS
+
+    def report(self, job: JobSummary) -> None:
+        # Until the scheduler has looked at it, there is nothing to say about a wait.
+        if job.waiting and job.waiting.blockers:
+            self._since = self._since or time.monotonic()
+            self._say_why(job, time.monotonic() - self._since)
+        elif self._since and not job.waiting:
+            if not job.finished:
+                tell(
+                    f"It is starting, after waiting {format_duration(round(time.monotonic() - self._since))}."
+                )
+            self._said, self._since, self._repeat_after = "", None, FIRST_REPEAT_SECONDS
+
+    def _say_why(self, job: JobSummary, waited: float) -> None:
+        if waited >= self._repeat_after:
+            self._repeat_after, self._said = 2 * waited, ""
+            tell(f"It has waited {format_duration(round(waited))} so far.")
+        if status_line(job) != self._said:
+            self._said = status_line(job)
+            tell(self._said, *wait_details(self._client.patiently(self._client.job, job.id).waiting))
+
+
 def follow_job(client: Client, job: Job, tasks: list[str], *, first_attempt: int = 1) -> Job:
-    attempt, streams, said = first_attempt, _streams(tasks), ""
+    attempt, streams, waits = first_attempt, _streams(tasks), WaitReporter(client)
+    told: set[str] = set()
     while True:
         job = client.patiently(client.job, job.id, explain=False)
-        # Until the scheduler has looked at it, there is nothing to say about a wait.
-        if job.waiting and job.waiting.blockers and status_line(job) != said:
-            tell(said := status_line(job))
+        waits.report(job)
+        tell(*(news := [line for line in port_lines(job) if line not in told]))
+        told.update(news)
         if len(job.attempts) < attempt:
             if job.finished:
                 return job

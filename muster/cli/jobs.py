@@ -14,6 +14,7 @@ from muster.cli.output import (
     JobIds,
     connect,
     exit_status,
+    port_lines,
     print_json,
     print_table,
     report_jobs,
@@ -21,10 +22,13 @@ from muster.cli.output import (
     tell,
     wait_details,
 )
+from muster.specs.document import printable
 from muster.specs.durations import format_duration, parse_duration
 from muster.specs.errors import Malformed, quoted, suggest
 from muster.specs.queue_paths import full_path
-from muster.specs.wording import describe_amounts, describe_devices
+from muster.specs.replies import JobSummary, Sweep
+from muster.specs.sweeps import describe_point
+from muster.specs.wording import describe_amounts, describe_devices, describe_progress
 
 TIMED_OUT = 124
 ROWS_FOR_PEOPLE = 50
@@ -38,9 +42,9 @@ def jobs(
     limit: Annotated[int | None, typer.Option(min=1, help="By default 50; with --json, all.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """List jobs, newest first."""
+    """List jobs, newest first. In the table, a sweep is one row."""
     with connect() as client:
-        matching = client.jobs(state=state, queue=queue, owner=owner, search=search)
+        matching = client.jobs(state=state, queue=queue, owner=owner, search=search, fold=not as_json)
         listed = list(islice(matching, limit or (None if as_json else ROWS_FOR_PEOPLE)))
         if as_json:
             return print_json(listed)
@@ -50,21 +54,19 @@ def jobs(
             return tell("No jobs match." if state or queue or owner or search else "There are no jobs yet.")
         print_table(
             ["ID", "STATE", "NAME", "OWNER", "QUEUE", "GPUS", "AGE", "REASON"],
-            (
-                [
-                    j.id,
-                    j.state,
-                    j.name,
-                    j.owner,
-                    j.queue,
-                    j.resources.get("gpu", 0),
-                    _age(j.submitted_at),
-                    j.reason,
-                ]
-                for j in listed
-            ),
+            (_sweep_row(j, client.sweep(j.sweep)) if j.sweep and not search else _row(j) for j in listed),
         )
         return tell("There are older jobs. Raise --limit to see them.") if next(matching, None) else None
+
+
+def _row(job: JobSummary) -> list[object]:
+    gpus = job.resources.get("gpu", 0)
+    return [job.id, job.state, job.name, job.owner, job.queue, gpus, _age(job.submitted_at), job.reason]
+
+
+def _sweep_row(one_of_it: JobSummary, sweep: Sweep) -> list[object]:
+    size = [one_of_it.queue, one_of_it.resources.get("gpu", 0), _age(sweep.submitted_at)]
+    return [f"sweep {sweep.id}", sweep.state, sweep.name, sweep.owner, *size, describe_progress(sweep)]
 
 
 def _age(moment: datetime) -> str:
@@ -84,6 +86,10 @@ def show(job_id: JobId, as_json: AsJson = False) -> None:
         print(
             f"Owner {job.owner}, queue {job.queue}, cluster {job.cluster}: {describe_amounts(job.resources)}"
         )
+        if job.sweep:
+            print(printable(f"In sweep {job.sweep}. {describe_point(job.point or {})}".strip()))
+        for line in port_lines(job):
+            print(line)
         for note in job.notes:
             print(f"Note: {note}")
         if job.tasks:

@@ -1,5 +1,6 @@
 """Results go to standard output, and everything else to standard error."""
 
+import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
@@ -11,14 +12,16 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from muster.cli.completing import job_ids
 from muster.client import Client
 from muster.specs.document import printable
+from muster.specs.errors import Malformed
 from muster.specs.replies import Job, JobSummary, Waiting
 from muster.specs.wording import describe_estimate, describe_reservation
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
-JobId = Annotated[int, typer.Argument(metavar="ID", min=1)]
-JobIds = Annotated[list[int], typer.Argument(metavar="ID", min=1)]
+JobId = Annotated[int, typer.Argument(metavar="ID", min=1, autocompletion=job_ids)]
+JobIds = Annotated[list[int], typer.Argument(metavar="ID", min=1, autocompletion=job_ids)]
 
 _COLOURS = {
     "reserving": "magenta",
@@ -28,7 +31,7 @@ _COLOURS = {
     "failed": "red",
     "stopping": "yellow",
 }
-_WRAPPED = ("NAME", "REASON", "DEVICES", "WHAT")
+_WRAPPED = ("NAME", "REASON", "DEVICES", "WHAT", "VALUES", "GROUPS")
 
 
 def connect() -> Client:
@@ -40,6 +43,17 @@ def connect() -> Client:
 def tell(*lines: str) -> None:
     for line in lines:
         print(printable(line), file=sys.stderr, flush=True)
+
+
+def read_hidden(prompt: str) -> str:
+    """From a pipe or a file, it is all of that but the line ending that `echo` or an editor adds."""
+    if sys.stdin.isatty():
+        return str(typer.prompt(prompt, hide_input=True, err=True))
+    content = sys.stdin.buffer.read()
+    try:
+        return content.decode(json.detect_encoding(content)).removesuffix("\n").removesuffix("\r")
+    except UnicodeError:
+        raise Malformed.at("", "Standard input is not UTF-8 text. Encode it first, as with base64.") from None
 
 
 def print_json(value: object) -> None:
@@ -75,6 +89,13 @@ def wait_details(waiting: Waiting | None) -> Iterator[str]:
         yield estimate
     if waiting.suggestion:
         yield waiting.suggestion
+
+
+def port_lines(job: Job) -> Iterator[str]:
+    for task in job.tasks:
+        for name, port in task.ports.items():
+            where = f"http://localhost:{port.number}/"
+            yield f"{name} of {task.name} is at {where} (from your own machine, first run: {port.tunnel})"
 
 
 def report_jobs(

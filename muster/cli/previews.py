@@ -8,6 +8,7 @@ import typer
 from muster.cli.output import print_json, tell, wait_details
 from muster.client import Client
 from muster.specs.imports import is_one_job
+from muster.specs.job import JobSpec
 from muster.specs.replies import Preview, QueueDifference
 from muster.specs.wording import changed_settings, name_jobs
 
@@ -21,8 +22,9 @@ def preview_jobs(client: Client, data: Any, documents: list[Any], as_json: bool)
     if as_json:
         print_json(previews[0] if is_one_job(data) else previews)
     else:
-        for document, preview in zip(documents, previews, strict=True):
-            print(*_verdict(str(document["name"]).strip(), preview), sep="\n  ")
+        names = (name for document in documents for name in JobSpec.parse(document).job_names())
+        for name, preview in zip(names, previews, strict=True):
+            print(*_verdict(name, preview), sep="\n  ")
     refused = any(preview.verdict == "never_fits" for preview in previews)
     if refused and len(previews) > 1:
         tell("Since one can never fit, none would be submitted.")

@@ -1,54 +1,59 @@
-"""`muster run`: one command as a job, in the caller's own folder and environment."""
+"""`muster run`: one command as a job, where the caller is or in a copy of their folder."""
 
-import os
 import re
 import signal
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from muster.cli import flags
 from muster.cli.follow import follow_job
 from muster.cli.output import AsJson, connect, exit_status, print_json, status_line, tell
-from muster.client import ApiError
-from muster.specs.errors import Malformed, Problem
+from muster.cli.sweeps import follow_sweep
+from muster.cli.transfers import send_folder
+from muster.client import ApiError, Client, ClientError
+from muster.specs.errors import Malformed, quoted
 from muster.specs.frameworks import FRAMEWORKS, Framework
 from muster.specs.job import task_name
 from muster.specs.machine import machine_id
-
-_FLAGS = {
-    "replicas": "--workers",
-    "resources.gpu": "--gpu",
-    "resources.cpu": "--cpu",
-    "resources.memory": "--memory",
-    "gpu_model": "--gpu-model",
-    "time_limit": "--time",
-    "in_place": "",
-    "roles": "",
-} | {key: f"--{key}" for key in ("name", "framework", "priority", "retries", "preemption")}
+from muster.specs.replies import Job
+from muster.specs.wording import count_files, name_jobs
 
 
 def run(
     command: Annotated[list[str], typer.Argument(metavar="COMMAND", help="Put -- before it.")],
-    gpu: Annotated[str | None, typer.Option(metavar="N", help="GPUs for each worker.")] = None,
-    gpu_model: Annotated[
-        list[str] | None, typer.Option(help="Such as A100. Repeat it to allow several.")
-    ] = None,
+    gpu: flags.Gpus = None,
+    gpu_model: flags.GpuModels = None,
     workers: Annotated[int, typer.Option(min=1, metavar="N")] = 1,
     framework: Annotated[str | None, typer.Option(help=", ".join(FRAMEWORKS) + ".")] = None,
-    queue: str | None = None,
+    queue: flags.Queue = None,
     cluster: str | None = None,
-    time: Annotated[str | None, typer.Option(help="The time limit, such as 2h.")] = None,
-    cpu: Annotated[str | None, typer.Option(metavar="N", help="Cores for each worker.")] = None,
-    memory: Annotated[str | None, typer.Option(help="For each worker, such as 16Gi.")] = None,
+    time: flags.TimeLimit = None,
+    cpu: flags.Cpus = None,
+    memory: flags.Memory = None,
     name: Annotated[str | None, typer.Option(help="By default, the program and its script.")] = None,
     priority: int = 0,
     retries: Annotated[int, typer.Option(min=0)] = 0,
     preemption: Annotated[str | None, typer.Option(help="never, borrowed (the default) or anytime.")] = None,
-    detach: Annotated[bool, typer.Option("--detach", "-d", help="Print the job's id and return.")] = False,
+    image: Annotated[str | None, typer.Option(help="On Kubernetes. By default, the admin's.")] = None,
+    env: Annotated[list[str] | None, typer.Option("--env", "-e", metavar="NAME=VALUE")] = None,
+    secret: flags.Secrets = None,
+    port: flags.Ports = None,
+    after: Annotated[list[str] | None, typer.Option(metavar="ID", help="It has to succeed first.")] = None,
+    sweep: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=A,B", help="A job for each value. Repeat it for a grid.")
+    ] = None,
+    max_parallel: Annotated[int | None, typer.Option(min=1, metavar="N", help="Of the sweep's jobs.")] = None,
+    upload: Annotated[bool, typer.Option("--upload", help="Send this folder, even to this machine.")] = False,
+    detach: Annotated[bool, typer.Option("--detach", "-d", help="Print its id and return.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Run a command as a job, in this folder and environment. Prints its output and exits as it does."""
+    """Run a command as a job. Prints its output, and exits as it does.
+
+    On the cluster's own machine it runs in this folder, with your variables. Elsewhere the folder is sent.
+    """
     if workers > 1 and not framework:
         raise Malformed.at(
             "--framework",
@@ -57,60 +62,121 @@ def run(
         )
     if as_json and not detach:
         raise Malformed.at("--json", "The job's output goes to standard output, so add --detach.")
-    resources = {key: value for key, value in {"gpu": gpu, "cpu": cpu, "memory": memory}.items() if value}
-    each: dict[str, Any] = {"resources": resources, "gpu_model": gpu_model or None}
+    if max_parallel and not sweep:
+        raise Malformed.at("--max-parallel", "This is for a sweep. Add --sweep NAME=A,B.")
+    each = flags.role_of(gpu, gpu_model, cpu, memory, port)
     # The server says what is wrong with an unknown one.
     known = FRAMEWORKS.get((framework or "").lower(), Framework())
     roles = {role: each | {"replicas": count} for role, count in known.roles_for(workers).items()}
     roles |= {role: {"replicas": 1} for role in known.companions}
+    grid = {key: _values(key, text) for key, text in _assignments("--sweep", sweep).items()}
     document: dict[str, Any] = {
         "name": name or _name_for(command),
         "queue": queue,
         "cluster": cluster,
         "framework": framework,
+        "image": image,
         "command": command,
-        "workdir": str(Path.cwd()),
+        "env": _assignments("--env", env),
+        "secrets": _split(secret),
         "priority": priority,
         "retries": retries,
         "time_limit": time,
         "preemption": preemption,
+        "after": _split(after),
+        "sweep": {"grid": grid, "max_parallel": max_parallel} if grid else None,
         "roles": roles,
-        "in_place": {"machine": machine_id(), "env": _callers_environment()},
     }
+    _check_for_unexpanded(command, [*grid, "MUSTER_OUTPUT", "MUSTER_INPUTS"])
     with connect() as client:
-        # The environment may hold secrets, so it is not sent to a server that could not use it.
-        if all(found.machine != machine_id() for found in client.clusters()):
-            raise Malformed.at(
-                "",
-                "`muster run` works in place, and no cluster runs tasks on this machine. "
-                "Run it on the server's machine, or submit a job file with `muster apply`.",
+        with flags.errors_by_flag():
+            jobs = _submit(client, document, upload)
+        if sweep_id := jobs[0].sweep:
+            opening = f"Submitted sweep {sweep_id} ({name_jobs([job.id for job in jobs])}) to {jobs[0].queue}"
+            tell(f"{opening}: {client.url}/sweeps/{sweep_id}/", *jobs[0].notes)
+        else:
+            tell(
+                f"Submitted job {jobs[0].id} to {jobs[0].queue}: {client.url}/jobs/{jobs[0].id}/",
+                *jobs[0].notes,
             )
-        try:
-            job = client.submit(document)
-        except ApiError as error:
-            if not error.errors:
-                raise
-            raise Malformed(
-                *dict.fromkeys(Problem(_flag_for(e.field), e.message) for e in error.errors)
-            ) from None
-        tell(f"Submitted job {job.id} to {job.queue}: {client.url}/jobs/{job.id}/", *job.notes)
         if detach:
-            print_json(job if as_json else job.id)
+            print_json((jobs if sweep_id else jobs[0]) if as_json else sweep_id or jobs[0].id)
             return
         shown = (role for role in roles if role not in known.daemons)
+        tasks = [task_name(role, n) for role in shown for n in range(roles[role]["replicas"])]
+        raise typer.Exit(_follow_sweep(client, sweep_id) if sweep_id else _follow(client, jobs[0], tasks))
+
+
+def _submit(client: Client, document: dict[str, Any], upload: bool) -> list[Job]:
+    # The environment may hold secrets, so it is not sent to a server that could not use it.
+    if not upload and any(found.machine == machine_id() for found in client.clusters()):
         try:
-            job = follow_job(
-                client, job, [task_name(role, n) for role in shown for n in range(roles[role]["replicas"])]
-            )
-        except KeyboardInterrupt:
-            tell("", f"Detached. The job goes on: `muster logs -f {job.id}`, or `muster cancel {job.id}`.")
-            raise typer.Exit(128 + signal.SIGINT) from None
+            return client.submit_all(document | flags.in_place())
+        except ApiError as error:
+            # Only the server knows which cluster the job's queue leads to.
+            if all(problem.field != "in_place" for problem in error.errors):
+                raise
+    # A mistyped flag should not cost an upload.
+    for preview in client.preview_all(document | {"sweep": None}):
+        if preview.waiting and preview.verdict == "never_fits":
+            raise Malformed.at("", preview.waiting.summary)
+    return client.submit_all(document | {"upload": send_folder(client, Path())})
+
+
+def _follow(client: Client, job: Job, tasks: list[str]) -> int:
+    try:
+        job = follow_job(client, job, tasks)
+    except KeyboardInterrupt:
+        tell("", f"Detached. The job goes on: `muster logs -f {job.id}`, or `muster cancel {job.id}`.")
+        return 128 + signal.SIGINT
     tell(status_line(job))
-    raise typer.Exit(exit_status(job))
+    with suppress(ClientError):
+        if job.attempts and (files := client.outputs(job.id)):
+            tell(f"It wrote {count_files(len(files))}: muster download {job.id}")
+    return exit_status(job)
 
 
-def _flag_for(field: str) -> str:
-    return _FLAGS.get(re.sub(r"^roles\.\w+\.|\[.*", "", field), field)
+def _follow_sweep(client: Client, sweep_id: int) -> int:
+    try:
+        ended = follow_sweep(client, sweep_id)
+    except KeyboardInterrupt:
+        tell(
+            "", f"Detached. It goes on: `muster sweep wait {sweep_id}`, or `muster sweep cancel {sweep_id}`."
+        )
+        return 128 + signal.SIGINT
+    tell(f"To fetch what it wrote: muster sweep download {sweep_id}")
+    return int(ended.state != "succeeded")
+
+
+def _assignments(flag: str, typed: list[str] | None) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for key, equals, value in (one.partition("=") for one in typed or ()):
+        if not (key and equals):
+            raise Malformed.at(flag, f"Write NAME=VALUE, and not {quoted(key + equals + value)}.")
+        if key in found:
+            raise Malformed.at(flag, f"{quoted(key)} is given twice. Keep one.")
+        found[key] = value
+    return found
+
+
+def _values(key: str, typed: str) -> list[str]:
+    inner = typed[1:-1] if re.fullmatch(r"\[.*\]|\{.*\}", typed) else typed
+    if not all(values := [value.strip() for value in inner.split(",")]):
+        raise Malformed.at("--sweep", f"{key} has an empty value. Write them without spaces: {key}=0.1,0.01")
+    return values
+
+
+def _split(typed: list[str] | None) -> list[str] | None:
+    return ",".join(typed).replace(",", " ").split() if typed else None
+
+
+def _check_for_unexpanded(command: list[str], variables: list[str]) -> None:
+    """No shell runs the command, so each job of a sweep would get the name, and not its value."""
+    if any(Path(word).name in ("sh", "bash", "zsh", "dash") for word in command):
+        return
+    for name in variables:
+        if any(re.search(rf"\$\{{?{re.escape(name)}\b", word) for word in command):
+            tell(f"Note: nothing expands ${name} here. For that, write: sh -c 'COMMAND ... ${name}'")
 
 
 def _name_for(command: list[str]) -> str:
@@ -118,14 +184,3 @@ def _name_for(command: list[str]) -> str:
     script = next((word for word in command[1:] if re.fullmatch(r"[\w./-]+\.(py|sh|ipynb|jl|R)", word)), "")
     program = command[0] if re.fullmatch(r"[\w./+-]+", command[0]) else ""
     return f"{Path(program).name} {Path(script).name}"[:100].strip() or "run"
-
-
-def _callers_environment() -> dict[str, str]:
-    """Without Muster's own settings, the token among them, and without what a document cannot carry."""
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if not name.startswith("MUSTER_")
-        and re.fullmatch(r"[^=\s]+", name)
-        and not re.search("[\ud800-\udfff]", name + value)
-    }

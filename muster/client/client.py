@@ -1,69 +1,41 @@
-import json
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import date
 from math import inf
-from typing import Any, Self, TypeVar
+from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
-import httpx
-
-from muster.client.discovery import find_server
-from muster.client.errors import ApiError, ClientError, Unavailable
+from muster.client.connection import Connection
+from muster.client.downloading import save_archive
+from muster.client.errors import ClientError, Unavailable
+from muster.client.uploading import Progress, packed, scan
 from muster.specs import replies
 from muster.specs.job import JobSpec
 from muster.specs.queues import QueuesDocument
 
-Reply = TypeVar("Reply", bound=replies.Reply)
-Result = TypeVar("Result")
 JobDocument = JobSpec | Mapping[str, Any]
 
 POLL_SECONDS = 0.25
-_LOOPBACK = ("127.0.0.1", "localhost", "::1")
-_PROXY_ERRORS = (502, 503, 504)
+_HASHES_PER_REQUEST = 5000
 
 
-class Client:
-    """`url` and `token` default to MUSTER_URL and MUSTER_TOKEN, then to the server that this user started.
+class Client(Connection):
+    """`url` and `token` default to MUSTER_URL and MUSTER_TOKEN, to `muster login`, or to your own server.
 
     `wait` and `follow` ride out a restart of the server, for up to `patience` seconds.
     """
 
-    def __init__(
-        self, url: str | None = None, token: str | None = None, *, timeout: float = 60, patience: float = 600
-    ) -> None:
-        self.url, token = find_server(url, token)
-        self.patience = patience
-        self.on_outage: Callable[[Unavailable], None] = lambda error: None
-        try:
-            base = httpx.URL(f"{self.url}/api/v1/")
-        except httpx.InvalidURL as error:
-            raise ClientError(f"{self.url!r} is not a URL: {error}.") from None
-        self._http = httpx.Client(
-            base_url=base,
-            headers={"Authorization": f"Bearer {token}"},
-            timeout=timeout,
-            # A proxy from the environment could not reach this machine's loopback, and would get the token.
-            trust_env=base.host not in _LOOPBACK,
-        )
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self._http.close()
-
     def submit(self, job: JobDocument, *, idempotency_key: str | None = None) -> replies.Job:
+        if job.sweep if isinstance(job, JobSpec) else job.get("sweep"):
+            raise ClientError("A sweep makes several jobs, so submit it with `submit_all`.")
         return replies.Job.model_validate(self._submit(job, idempotency_key))
 
     def submit_all(
         self, jobs: Sequence[JobDocument] | Mapping[str, Any], *, idempotency_key: str | None = None
     ) -> list[replies.Job]:
-        """All of them, or none. One document may hold several, as a saved `kubectl get` does."""
+        """All of them, or none. One document may make several, as a sweep does."""
         reply = self._submit(jobs if isinstance(jobs, Mapping) else list(jobs), idempotency_key)
         return list(map(replies.Job.model_validate, _listed(reply)))
 
@@ -95,11 +67,20 @@ class Client:
         queue: str | None = None,
         owner: str | None = None,
         search: str | None = None,
+        sweep: int | None = None,
+        fold: bool = False,
     ) -> Iterator[replies.JobSummary]:
-        """Newest first. `state` is a comma list."""
+        """Newest first. `state` is a comma list. With `fold`, one job stands for each sweep."""
         seen = set()
         for job in self._list(
-            replies.JobSummary, "jobs/", state=state, queue=queue, owner=owner, search=search
+            replies.JobSummary,
+            "jobs/",
+            state=state,
+            queue=queue,
+            owner=owner,
+            search=search,
+            sweep=sweep,
+            fold=fold or None,
         ):
             # A job submitted meanwhile pushes one that was already listed onto the next page.
             if job.id not in seen:
@@ -161,22 +142,66 @@ class Client:
             time.sleep(POLL_SECONDS)
         return job
 
-    def patiently(self, read: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
-        """Call a method that only reads, again and again while the server is away."""
-        return self._until(inf, lambda: read(*args, **kwargs))
+    def upload(self, folder: str | Path, *, progress: Progress | None = None) -> replies.Upload:
+        """Its `id` is for a job's `upload`. Only what the server lacks is sent. Raises a `Refusal`."""
+        limits = replies.Limits.model_validate(self._call("GET", "limits/"))
+        entries = scan(Path(folder), limits)
+        hashes, missing = list({entry.sha256 for entry in entries if entry.sha256}), set()
+        for start in range(0, len(hashes), _HASHES_PER_REQUEST):
+            asked = {"sha256": hashes[start : start + _HASHES_PER_REQUEST]}
+            missing.update(self._call("POST", "uploads/missing/", asked)["missing"])
+        with packed(Path(folder), entries, missing, progress) as (pieces, size):
+            return replies.Upload.model_validate(self._send("uploads/", pieces, size))
 
-    def _until(self, deadline: float, read: Callable[[], Result]) -> Result:
-        give_up, told = min(time.monotonic() + self.patience, deadline), False
-        while True:
-            try:
-                return read()
-            except Unavailable as error:
-                if time.monotonic() >= give_up:
-                    raise
-                if not told:
-                    told = True
-                    self.on_outage(error)
-                time.sleep(1)
+    def outputs(self, job_id: int) -> list[replies.OutputFile]:
+        """The first 10,000 files in its MUSTER_OUTPUT."""
+        return list(self._list(replies.OutputFile, f"jobs/{job_id}/outputs/"))
+
+    def read_output(self, job_id: int, path: str) -> Iterator[bytes]:
+        return self._fetch(f"jobs/{job_id}/outputs/{quote(path)}")
+
+    def download(
+        self, job_id: int, folder: str | Path, *, on_bytes: Callable[[int], None] | None = None
+    ) -> list[Path]:
+        """All its output files. One of the same name in the folder is replaced."""
+        return save_archive(self._fetch(f"jobs/{job_id}/outputs.tar"), Path(folder), on_bytes)
+
+    def sweeps(self) -> Iterator[replies.Sweep]:
+        """Newest first."""
+        return self._list(replies.Sweep, "sweeps/")
+
+    def sweep(self, sweep_id: int) -> replies.Sweep:
+        return replies.Sweep.model_validate(self._call("GET", f"sweeps/{sweep_id}/"))
+
+    def cancel_sweep(self, sweep_id: int) -> replies.Sweep:
+        return replies.Sweep.model_validate(self._call("POST", f"sweeps/{sweep_id}/cancel/"))
+
+    def rerun_sweep(self, sweep_id: int) -> list[replies.Job]:
+        """A new job for each that has failed."""
+        return list(map(replies.Job.model_validate, self._call("POST", f"sweeps/{sweep_id}/rerun/")))
+
+    def secrets(self) -> list[replies.Secret]:
+        return list(self._list(replies.Secret, "secrets/"))
+
+    def store_secret(self, name: str, value: str) -> replies.Secret:
+        return replies.Secret.model_validate(
+            self._call("PUT", f"secrets/{quote(name, safe='')}/", {"value": value})
+        )
+
+    def remove_secret(self, name: str) -> None:
+        self._call("DELETE", f"secrets/{quote(name, safe='')}/")
+
+    def notifications(self) -> Iterator[replies.Notification]:
+        """Newest first."""
+        return self._list(replies.Notification, "notifications/")
+
+    def notification_settings(self, changes: Mapping[str, Any] | None = None) -> replies.NotificationSettings:
+        """After any changes to `email`, `webhook`, `kinds` and `long_wait`."""
+        reply = self._call("PATCH" if changes else "GET", "notifications/settings/", changes or None)
+        return replies.NotificationSettings.model_validate(reply)
+
+    def test_notifications(self) -> replies.Notification:
+        return replies.Notification.model_validate(self._call("POST", "notifications/test/"))
 
     def queues(self) -> list[replies.Queue]:
         return list(self._list(replies.Queue, "queues/"))
@@ -220,6 +245,9 @@ class Client:
     def me(self) -> replies.User:
         return replies.User.model_validate(self._call("GET", "me/"))
 
+    def users(self) -> list[replies.User]:
+        return list(self._list(replies.User, "users/"))
+
     def create_user(
         self,
         username: str,
@@ -227,8 +255,15 @@ class Client:
         groups: Sequence[str] = (),
         password: str | None = None,
         is_admin: bool = False,
+        unix: str | None = None,
     ) -> replies.User:
-        user = {"username": username, "groups": groups, "password": password, "is_admin": is_admin}
+        user = {
+            "username": username,
+            "groups": groups,
+            "password": password,
+            "is_admin": is_admin,
+            "unix": unix,
+        }
         return replies.User.model_validate(self._call("POST", "users/", user))
 
     def create_service_account(
@@ -239,7 +274,7 @@ class Client:
         return replies.User.model_validate(self._call("POST", "users/", user))
 
     def edit_user(self, username: str, changes: Mapping[str, Any]) -> replies.User:
-        """`groups`, `password`, `is_admin`, `is_active` and `subject`."""
+        """`groups`, `password`, `is_admin`, `is_active`, `unix` and `subject`."""
         return replies.User.model_validate(self._call("PATCH", f"users/{quote(username, safe='')}/", changes))
 
     def create_token(self, username: str, *, name: str | None = None) -> replies.NewToken:
@@ -256,54 +291,11 @@ class Client:
         route = f"users/{quote(username, safe='')}/sign-in-link/"
         return replies.SignInLink.model_validate(self._call("POST", route)).url
 
-    def _list(self, item: type[Reply], route: str, **query: object) -> Iterator[Reply]:
-        page = 1
-        while page:
-            reply = self._call("GET", route, query=query | {"page": page, "page_size": 1000})
-            yield from map(item.model_validate, reply["results"])
-            page = page + 1 if reply["next"] else 0
-
-    def _call(
-        self,
-        method: str,
-        route: str,
-        body: object = None,
-        *,
-        query: Mapping[str, Any] | None = None,
-        headers: Mapping[str, str] | None = None,
-    ) -> Any:
-        try:
-            response = self._http.request(
-                method,
-                route,
-                content=None if body is None else json.dumps(body, default=_as_data, separators=(",", ":")),
-                params={key: value for key, value in (query or {}).items() if value is not None},
-                headers={"Content-Type": "application/json", **(headers or {})},
-            )
-        except httpx.TransportError as error:
-            raise Unavailable(f"Cannot reach Muster at {self.url}: {error}.") from error
-        return _content_of(response)
-
-
-def _as_data(value: object) -> object:
-    if isinstance(value, JobSpec | QueuesDocument):
-        return value.as_data()
-    if isinstance(value, Mapping):
-        return dict(value)
-    raise TypeError(f"A document cannot hold a {type(value).__name__}.")
-
-
-def _content_of(response: httpx.Response) -> Any:
-    status = response.status_code
-    if status in _PROXY_ERRORS:
-        raise Unavailable(f"Muster is not answering at {response.url}: status {status}.")
-    try:
-        if response.is_success:
-            return None if status == httpx.codes.NO_CONTENT else response.json()
-        error = replies.Error.model_validate_json(response.content)
-    except ValueError:
-        raise ApiError(status, f"{response.url} did not answer as Muster does (status {status}).") from None
-    raise ApiError(status, error.detail, error.errors)
+    def leave_cli_login(self, username: str) -> replies.Token:
+        """With `run_as: owner`: signs in the CLI of the user's Unix account."""
+        return replies.Token.model_validate(
+            self._call("POST", f"users/{quote(username, safe='')}/cli-login/")
+        )
 
 
 def _listed(reply: Any) -> list[Any]:

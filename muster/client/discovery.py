@@ -1,4 +1,4 @@
-"""Finding the server: by MUSTER_URL and MUSTER_TOKEN, or else the one that this Unix user started."""
+"""Finding the server: by MUSTER_URL and MUSTER_TOKEN, by `muster login`, or as the one that you started."""
 
 import fcntl
 import json
@@ -9,7 +9,8 @@ from pathlib import Path
 
 from platformdirs import user_state_path
 
-from muster.client.errors import ClientError
+from muster.client.errors import ClientError, NoServer, NotSignedIn
+from muster.specs.logins import saved_login
 
 
 def _announcements() -> Path:
@@ -49,18 +50,26 @@ def _running_servers() -> dict[str, Path]:
     return servers
 
 
-def find_server(url: str | None, token: str | None) -> tuple[str, str]:
-    url = (url or os.environ.get("MUSTER_URL", "")).strip().rstrip("/").removesuffix("/api/v1")
-    token = (token or os.environ.get("MUSTER_TOKEN", "")).strip()
+def site_of(typed: str) -> str:
+    url = typed.strip().rstrip("/").removesuffix("/api/v1")
     if url and not url.startswith(("http://", "https://")):
         raise ClientError(f"The server's URL must start with http:// or https://, but it is {url!r}.")
+    return url
+
+
+def find_server(url: str | None, token: str | None) -> tuple[str, str]:
+    url = site_of(url or os.environ.get("MUSTER_URL", ""))
+    token = (token or os.environ.get("MUSTER_TOKEN", "")).strip()
     if not (token.isascii() and token.isprintable()):
-        raise ClientError("The API token has characters that no token has. Copy it again.")
+        raise NotSignedIn("The API token has characters that no token has. Copy it again.")
     if url and token:
         return url, token
+    # A saved token goes to no other server than its own.
+    if (url or not os.environ.get("MUSTER_DATA")) and (login := saved_login()) and url in ("", login.url):
+        return login.url, token or login.token
     servers = _running_servers()
     if url and url not in servers:
-        raise ClientError(f"Set MUSTER_TOKEN to an API token for {url}.")
+        raise NotSignedIn(f"You are not signed in to {url}. Run `muster login {url}`, or set MUSTER_TOKEN.")
     url = url or _only_server(servers)
     try:
         return url, token or servers[url].read_text().strip()
@@ -73,8 +82,8 @@ def _only_server(servers: dict[str, Path]) -> str:
         folder = Path(data).expanduser().resolve()
         servers = {url: token_file for url, token_file in servers.items() if token_file.parent == folder}
     if not servers:
-        raise ClientError(
-            "No server is running. Start one with `muster up`, or set MUSTER_URL and MUSTER_TOKEN."
+        raise NoServer(
+            "No server is running. Sign in to one with `muster login URL`, or start one: `muster up`."
         )
     if len(servers) > 1:
         raise ClientError(

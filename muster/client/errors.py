@@ -7,6 +7,14 @@ class ClientError(Exception):
     pass
 
 
+class NoServer(ClientError):
+    """Nothing says which server to use."""
+
+
+class NotSignedIn(ClientError):
+    """There is no token for the server."""
+
+
 class Unavailable(ClientError):
     """The server did not answer. A request that changes something may or may not have taken effect."""
 

@@ -20,8 +20,6 @@ _Url = Annotated[
 
 
 class ClusterSpec(Document):
-    not_yet = {"run_as": "Running tasks as their owner"}
-
     name: Name
     submitter: Line
     start_timeout: Timeout = 600

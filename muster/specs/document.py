@@ -49,8 +49,6 @@ class _Tally:
 class Document(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    not_yet: ClassVar[Mapping[str, str]] = {}
-    """Keys of features that this version lacks, each with what the feature is."""
     never_blank: ClassVar[Mapping[str, str]] = {}
     """Keys that are ambiguous when left empty, each with what to write instead."""
 
@@ -67,8 +65,6 @@ class Document(BaseModel):
 
     @classmethod
     def explain_unknown_key(cls, key: str) -> str:
-        if key in cls.not_yet:
-            return f"{cls.not_yet[key]} is not supported yet. Remove this key."
         return f"Unknown key. {suggest(key, cls.model_fields)}"
 
     @model_validator(mode="wrap")

@@ -106,6 +106,13 @@ def _all_text(data: Any) -> Any:
     return list(map(_all_text, data)) if isinstance(data, list) else None if data is None else _text(data)
 
 
+def check_secret_name(name: str) -> str:
+    """It is not quoted, in case the value was typed here."""
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,99}", name):
+        raise ValueError("Write the name of a variable, such as HF_TOKEN.")
+    return name
+
+
 def one_or_many(value: object) -> object:
     return [value] if isinstance(value, str | int) else value
 
@@ -151,4 +158,7 @@ ResourceMap = Annotated[
 Quota = Annotated[dict[str, int], PlainValidator(_quota), PlainSerializer(as_numbers), _AMOUNTS_SCHEMA]
 PodTemplate = Annotated[dict[str, Any], AfterValidator(_all_text)]
 """Only the Kubernetes submitter knows its keys and their types."""
-Environment = dict[Annotated[Text, matching(r"[^=\s]+", "A variable's name has no '=' or spaces.")], Text]
+VariableName = Annotated[Text, matching(r"[^=\s]+", "A variable's name has no '=' or spaces.")]
+Environment = dict[VariableName, Text]
+SecretName = Annotated[Text, AfterValidator(check_secret_name)]
+Sha256 = Annotated[Text, matching(r"[0-9a-f]{64}", "Write 64 hexadecimal digits, in lower case.")]

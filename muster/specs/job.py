@@ -1,9 +1,18 @@
 """The job document."""
 
+import re
 from collections.abc import Iterator
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, WithJsonSchema, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    TypeAdapter,
+    WithJsonSchema,
+    model_validator,
+)
 
 from muster.specs.document import Document, InvalidParts
 from muster.specs.errors import Problem
@@ -18,9 +27,12 @@ from muster.specs.fields import (
     PodTemplate,
     PositiveCount,
     ResourceMap,
+    SecretName,
+    Sha256,
     Text,
     TimeLimit,
     at_most_characters,
+    matching,
     one_or_many,
 )
 from muster.specs.quantities import (
@@ -35,12 +47,15 @@ from muster.specs.quantities import (
     is_device,
 )
 from muster.specs.spark import SPARK, SparkSpec
+from muster.specs.sweeps import SweepSpec, name_in_sweep
 
 DEFAULT_SIZE = {CPU: WHOLE, MEMORY: GIB}
 DEFAULT_GRACE = 30
 
 Preemption = Literal["never", "borrowed", "anytime"]
 
+_SCALAR: dict[str, Any] = {"type": ["string", "number", "boolean"]}
+_LINE = TypeAdapter(Line)
 _SCRIPT = TypeAdapter(Text)
 _ARGUMENTS = TypeAdapter(list[Text])
 
@@ -56,7 +71,42 @@ def _command(value: object) -> str | list[str]:
 Command = Annotated[
     str | list[str],
     PlainValidator(_command),
-    WithJsonSchema({"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]}),
+    WithJsonSchema({"anyOf": [_SCALAR, {"type": "array", "items": _SCALAR}]}),
+]
+
+_PortName = Annotated[
+    Text,
+    matching(r"[A-Za-z][A-Za-z0-9_-]{0,30}", "Write a name, such as jupyter. Muster picks the number."),
+]
+
+
+def port_variable(name: str) -> str:
+    return f"MUSTER_PORT_{name.upper().replace('-', '_')}"
+
+
+def _distinct_ports(names: list[str]) -> list[str]:
+    if len(set(map(port_variable, names))) < len(names):
+        raise ValueError("Two of these would have the same variable. Rename one.")
+    return names
+
+
+def _id_or_name(typed: str) -> int | str:
+    return int(typed) if re.fullmatch("[1-9][0-9]{0,17}", typed) else typed
+
+
+def _only_names(value: object) -> object:
+    if isinstance(value, dict):
+        raise ValueError("List only names, as in [HF_TOKEN]. Store each value with `muster secret set NAME`.")
+    return one_or_many(value)
+
+
+_Ports = Annotated[
+    list[_PortName], Field(max_length=16), BeforeValidator(one_or_many), AfterValidator(_distinct_ports)
+]
+_EarlierJob = Annotated[
+    int | str,
+    PlainValidator(lambda value: _id_or_name(_LINE.validate_python(value))),
+    WithJsonSchema({"type": ["integer", "string"]}),
 ]
 
 
@@ -71,6 +121,7 @@ class RoleSpec(Document):
     env: Environment = {}
     restart: Literal["never", "on_failure", "on_signal", "always"] = "never"
     max_restarts: Count = 3
+    ports: _Ports | None = None
     pod_template: PodTemplate | None = None
 
     @classmethod
@@ -118,6 +169,8 @@ class InPlace(Document):
 
     machine: Line
     env: Environment
+    account: Line | None = None
+    """If given, the job is refused unless it would run as this Unix account."""
 
 
 class GangSpec(Document):
@@ -126,8 +179,6 @@ class GangSpec(Document):
 
 
 class JobSpec(Document):
-    not_yet = {"sweep": "Running a sweep", "after": "Waiting for other jobs", "secrets": "Storing secrets"}
-
     name: Annotated[Line, at_most_characters(200)]
     queue: Line | None = None
     cluster: Line | None = None
@@ -136,7 +187,9 @@ class JobSpec(Document):
     command: Command | None = None
     args: list[Text] | None = None
     env: Environment = {}
+    secrets: Annotated[list[SecretName], Field(max_length=100), BeforeValidator(_only_names)] | None = None
     workdir: Line | None = None
+    upload: Sha256 | None = None
     priority: Integer = 0
     time_limit: TimeLimit = None
     retries: Count = 0
@@ -145,6 +198,8 @@ class JobSpec(Document):
     gang: GangSpec = GangSpec()
     within: Line | None = None
     wait_for: Annotated[list[Name], Field(min_length=1), BeforeValidator(one_or_many)] | None = None
+    after: Annotated[list[_EarlierJob], BeforeValidator(one_or_many)] | None = None
+    sweep: SweepSpec | None = None
     spark: SparkSpec | None = None
     roles: Annotated[dict[Name, RoleSpec], Field(min_length=1)]
     in_place: InPlace | None = Field(None, repr=False)
@@ -153,7 +208,7 @@ class JobSpec(Document):
     def explain_unknown_key(cls, key: str) -> str:
         if key == "pod_template":
             return "Unknown key. It belongs to a role: roles: {worker: {pod_template: ...}}."
-        if key in ("resources", "replicas", "gpu", "gpus", "gpu_model", "restart"):
+        if key in ("resources", "replicas", "gpu", "gpus", "gpu_model", "restart", "ports"):
             return "Unknown key. It belongs to a role: roles: {worker: {replicas: 2, resources: {gpu: 1}}}."
         return super().explain_unknown_key(key)
 
@@ -176,6 +231,24 @@ class JobSpec(Document):
                 raise InvalidParts(Problem(field, "The command is a string, so write its arguments in it."))
         return self
 
+    @model_validator(mode="after")
+    def _has_one_working_folder(self) -> Self:
+        if self.upload and self.workdir:
+            raise InvalidParts(Problem("workdir", "A job with an upload runs in that folder. Remove one."))
+        return self
+
+    @model_validator(mode="after")
+    def _each_variable_has_one_source(self) -> Self:
+        """A sweep may replace a value of the job's `env`, which is then the default for a single run."""
+        of_roles = {key: f"roles.{name}.env" for name, role in self.roles.items() for key in role.env}
+        swept = dict.fromkeys(self.sweep.grid if self.sweep else (), "sweep.grid")
+        for key in swept.keys() & of_roles.keys():
+            raise InvalidParts(Problem(f"sweep.grid.{key}", f"{of_roles[key]} sets it too. Remove one."))
+        others = of_roles | dict.fromkeys(self.env, "env") | swept
+        for key in others.keys() & set(self.secrets or ()):
+            raise InvalidParts(Problem("secrets", f"{others[key]} sets {key} too. Remove one."))
+        return self
+
     def _program(self, name: str) -> tuple[str | list[str] | None, list[str] | None]:
         """A role with a command of its own does not take the job's arguments."""
         role = self.roles[name]
@@ -184,6 +257,10 @@ class JobSpec(Document):
     @property
     def task_count(self) -> int:
         return sum(role.replicas for role in self.roles.values())
+
+    def job_names(self) -> list[str]:
+        """Of the jobs that it makes."""
+        return [name_in_sweep(self.name, at) for at in range(self.sweep.size)] if self.sweep else [self.name]
 
     def tasks(self) -> Iterator[tuple[str, int]]:
         """The role and index of each task, in the document's order."""

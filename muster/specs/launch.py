@@ -1,6 +1,6 @@
 """An attempt, ready to start: what frameworks produce and submitters consume."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +17,38 @@ class Address:
         return f"{self.host}:{self.port}"
 
 
+@dataclass(frozen=True)
+class Port:
+    """One of a role's `ports`, for one task."""
+
+    number: int
+    tunnel: str = ""
+    """A command that brings it to the same number on the user's own machine."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Home:
+    """What a submitter needs to find a job's folder, which lasts across its attempts."""
+
+    job_id: int
+    label: str
+    """A name for the folder that no other job has, even after the database was replaced."""
+    account: str = ""
+    """The Unix account of the job's owner, if they have one."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Code:
+    """An uploaded folder, as a tar stream that is safe to unpack."""
+
+    read: Callable[[], Iterator[bytes]]
+    sha256: Callable[[], str]
+    route: str
+    """Where the server gives the same stream, below its URL."""
+    token: str = field(repr=False)
+    """For that route, until this attempt ends."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Member:
     """One task of a gang, and the place that the scheduler gave it."""
@@ -28,6 +60,8 @@ class Member:
     devices: Mapping[str, Sequence[str]] = field(default_factory=dict)
     run: int = 0
     """How many times the task has been restarted in place."""
+    ports: Sequence[str] = ()
+    """The names of those that its role asks for."""
 
     @property
     def name(self) -> str:
@@ -70,3 +104,8 @@ class Launch:
     grace: float = 30
     details: Mapping[str, Any] = field(default_factory=dict)
     """What the submitter's `tailor` gave when the job was accepted."""
+    home: Home | None = None
+    inputs: Mapping[str, Home] = field(default_factory=dict)
+    """Earlier jobs whose outputs it may read, each by a name that is safe for a folder."""
+    code: Code | None = None
+    """Each task runs in its own copy. Only if the submitter `takes_uploads`."""

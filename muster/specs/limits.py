@@ -17,6 +17,9 @@ class Limits:
     queues: int = 10_000
     log_size: int = 100 * MIB
     grace_seconds: int = 3600
+    upload_size: int = 200 * MIB
+    upload_files: int = 50_000
+    dependencies_per_request: int = 20_000
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str]) -> Self:

@@ -1,7 +1,11 @@
 """How the CLI and a local cluster tell that they are on the same machine."""
 
 import hashlib
+import os
+import pwd
 import socket
+import sys
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -12,5 +16,14 @@ def boot_id() -> str:
 
 
 def machine_id() -> str:
+    if sys.platform != "linux":
+        return "none"
     # Containers share their host's boot id, but not its name.
     return hashlib.sha256(f"{boot_id()} {socket.gethostname()}".encode()).hexdigest()[:16]
+
+
+def own_name() -> str:
+    """Of this process's Unix account. In a container it may have none."""
+    with suppress(KeyError):
+        return pwd.getpwuid(os.getuid()).pw_name
+    return str(os.getuid())

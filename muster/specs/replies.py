@@ -103,6 +103,12 @@ class Idle(Reply):
     """From then on it is stopped if another job waits for its room."""
 
 
+class Port(Reply):
+    number: int
+    tunnel: str
+    """A command that brings it to the same number on the caller's own machine."""
+
+
 class Task(Reply):
     name: str
     role: str
@@ -113,6 +119,8 @@ class Task(Reply):
     exit_code: int | None
     restarts: int
     reading: TaskReading | None = None
+    ports: dict[str, Port] = {}
+    """While it runs, for those who may read its log."""
 
 
 class Attempt(Reply):
@@ -137,6 +145,11 @@ class JobSummary(Reply):
     time_limit: int | float | None = None
     held_by: str | None = None
     idle: Idle | None = None
+    sweep: int | None = None
+    point: dict[str, str] | None = None
+    """Its values of its sweep's variables, for those who may read its spec."""
+    superseded: bool = False
+    """A later job reruns its point."""
     task_count: int
     resources: Amounts
     waiting: Waiting | None
@@ -154,6 +167,71 @@ class Job(JobSummary):
     spec: dict[str, Any] | None
     tasks: list[Task]
     attempts: list[Attempt]
+
+
+class Sweep(Reply):
+    """A job that has been rerun does not count."""
+
+    id: int
+    name: str
+    owner: str
+    state: str
+    """`queued` until a job has started, then `running`. At last `succeeded`, `failed` or `cancelled`."""
+    size: int
+    states: dict[str, int]
+    max_parallel: int | None
+    submitted_at: datetime
+    finished_at: datetime | None
+
+    @property
+    def done(self) -> int:
+        return sum(self.states.get(state, 0) for state in ("succeeded", "failed", "cancelled"))
+
+
+class Upload(Reply):
+    id: str
+    files: int
+    size: int
+    new_size: int
+    """Of the content that the server did not have."""
+
+
+class MissingContent(Reply):
+    missing: list[str]
+
+
+class OutputFile(Reply):
+    path: str
+    size: int
+    modified_at: datetime
+
+
+class Secret(Reply):
+    name: str
+    stored_at: datetime
+
+
+class Notification(Reply):
+    id: int
+    at: datetime
+    kind: str
+    text: str
+    job: int | None
+    sweep: int | None
+    read: bool
+    pending: list[str]
+    """The channels that it is still to go by."""
+    problems: list[str]
+    """Why it has not reached the email address or the webhook."""
+
+
+class NotificationSettings(Reply):
+    email: str | None
+    webhook_host: str | None
+    """The rest of a webhook's URL is often a credential, and is never shown."""
+    signing_key: str | None
+    kinds: list[str]
+    long_wait: int | float
 
 
 class Event(Reply):
@@ -279,6 +357,7 @@ class User(Reply):
     """`local`, `sso` or `service`."""
     subject: str | None = None
     """Who an `sso` user is to the provider."""
+    unix: str | None = None
     groups: list[str]
     is_admin: bool
     is_active: bool
@@ -310,3 +389,10 @@ class Check(Reply):
 class Health(Reply):
     status: str
     checks: list[Check] | None = None
+
+
+class Limits(Reply):
+    """Those that a client needs to know before it sends anything."""
+
+    upload_size: int
+    upload_files: int

@@ -8,7 +8,7 @@ from typing import Any
 
 from muster.specs.durations import format_duration
 from muster.specs.quantities import GIB, MEMORY, MIB, WHOLE, devices_first, format_figure, format_resources
-from muster.specs.replies import Amounts, Device, Idle, QueueDifference, Reservation, UsageRow, Waiting
+from muster.specs.replies import Amounts, Device, Idle, QueueDifference, Reservation, Sweep, UsageRow, Waiting
 
 MOST_JOBS_NAMED = 5
 UNMEASURED = "\N{EN DASH}"
@@ -39,6 +39,15 @@ def name_jobs(ids: Sequence[int], count: int | None = None) -> str:
     if count > len(names):
         names.append(f"{count - len(names):,} more")
     return f"job {names[0]}" if count == 1 else f"jobs {', '.join(names[:-1])} and {names[-1]}"
+
+
+def describe_progress(sweep: Sweep) -> str:
+    counts = ", ".join(f"{count:,} {state}" for state, count in sweep.states.items())
+    return f"{sweep.done:,} of {sweep.size:,} done: {counts}."
+
+
+def count_files(count: int) -> str:
+    return f"{count:,} file{'' if count == 1 else 's'}"
 
 
 def count_tasks(count: int) -> str:

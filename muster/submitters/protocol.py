@@ -13,10 +13,11 @@ from typing import Any, ClassVar
 
 from muster.specs.clusters import ClusterSpec
 from muster.specs.job import JobSpec
-from muster.specs.launch import Address, Gang, Launch
+from muster.specs.launch import Address, Gang, Home, Launch, Port
 from muster.specs.node_rules import NodeRules, Taint
 from muster.specs.quantities import Resources
 from muster.submitters.outcomes import Cause, Exit, Refused, TurnedAway, Unreachable
+from muster.submitters.outputs import OutputFolder, Outputs
 from muster.submitters.readings import DeviceReading, Readings, TaskReading
 
 __all__ = [
@@ -31,6 +32,8 @@ __all__ = [
     "NodeReport",
     "Observation",
     "Origin",
+    "OutputFolder",
+    "Outputs",
     "Readings",
     "Refused",
     "Submitter",
@@ -52,6 +55,8 @@ class Context:
     """The most output worth keeping for one task."""
     installation: str = ""
     """Tells this Muster's tasks from those of another on the same back end."""
+    public_url: str = ""
+    """Where users reach the server, if an admin has said."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +64,8 @@ class Origin:
     """Whose job it is, and what admins have set for its queue."""
 
     owner: str = ""
+    account: str = ""
+    """The owner's Unix account, if they have one."""
     queue: str = ""
     namespace: str | None = None
     pod_defaults: Sequence[Mapping[str, Any]] = ()
@@ -168,6 +175,10 @@ class Submitter(ABC):
     """Whether a job may leave its command to its image."""
     picks_devices: ClassVar[bool] = False
     """The back end chooses each task's devices, so addresses only count them. It reads its own exporters."""
+    takes_uploads: ClassVar[bool] = False
+    """Whether it can start tasks in a launch's `code`."""
+    opens_ports: ClassVar[bool] = False
+    """Whether it has `ports`."""
     lags: ClassVar[bool] = False
     """`observe` follows a stream, and may not show yet what another process has done."""
 
@@ -212,6 +223,10 @@ class Submitter(ABC):
     @abstractmethod
     def addresses(self, gang: Gang) -> Mapping[str, Address]:
         """Where peers will reach each task. The same for one key until it is forgotten."""
+
+    def ports(self, gang: Gang, details: Mapping[str, Any]) -> Mapping[str, Mapping[str, Port]]:
+        """For each task, a free port for each name in its `ports`. The same for one key, as addresses are."""
+        return {}
 
     @abstractmethod
     def start(self, launch: Launch, secrets: Mapping[str, str]) -> None:
@@ -271,6 +286,17 @@ class Submitter(ABC):
     @abstractmethod
     def forget(self, key: str) -> None:
         """Remove what is left of an attempt whose tasks are gone. It can still never start again."""
+
+    def outputs(self, home: Home) -> Outputs | None:
+        """The folder that the job's tasks had as MUSTER_OUTPUT. None if they get none. Raises a `Refusal`."""
+        return None
+
+    def tidy(self, home: Home, attempt: int, *, last: bool) -> None:
+        """After `forget`: remove from the job's folder what its tasks did not write. It is tried once."""
+
+    def leave_login(self, account: str, url: str, token: str) -> bool:
+        """Sign in the CLI of a Unix account. False if it does not run tasks as such. Raises a `Refusal`."""
+        return False
 
     def close(self) -> None:
         """Let go of connections and helpers. Tasks keep running."""

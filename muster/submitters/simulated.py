@@ -93,7 +93,7 @@ def _act_out(script: str, now: float) -> tuple[float, int, str]:
 
 class SimulatedSubmitter(Submitter):
     settings_model = DeclaredClusterSpec
-    simulated = True
+    simulated = takes_uploads = True
     shares_devices = runs_images = True
 
     def __init__(self, settings: DeclaredClusterSpec, context: Context) -> None:

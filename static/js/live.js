@@ -96,6 +96,7 @@ function connect() {
     showConnection();
     if (message.changed?.includes("page") || refetchFailed) changed();
     if (message.changed?.includes("log")) updates.dispatchEvent(new Event("log"));
+    if ("unread" in message) document.getElementById("unread").textContent = message.unread || "";
     if ("trouble" in message) {
       if (trouble.textContent !== message.trouble) trouble.textContent = message.trouble;
       trouble.hidden = !message.trouble;

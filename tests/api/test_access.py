@@ -3,7 +3,7 @@
 import pytest
 
 from api.urls import urlpatterns
-from tests.documents import cluster, job
+from tests.documents import archive, cluster, job
 from tests.pool import Caller
 
 CALLERS = ("nobody", "deactivated", "outsider", "teammate", "owner", "lead", "admin")
@@ -50,7 +50,31 @@ ROUTES = [
     ("POST", "users/<str:username>/tokens/", None, SELF),
     ("DELETE", "users/<str:username>/tokens/<str:token_id>/", None, SELF),
     ("POST", "users/<str:username>/sign-in-link/", None, SELF),
+    ("POST", "users/<str:username>/cli-login/", None, SITE_ADMIN),
+    ("GET", "jobs/<int:job_id>/outputs/", None, MANAGERS),
+    ("GET", "jobs/<int:job_id>/outputs/<path:path>", None, MANAGERS),
+    ("GET", "jobs/<int:job_id>/outputs.tar", None, MANAGERS),
+    ("GET", "sweeps/", None, SIGNED_IN),
+    ("GET", "sweeps/<int:sweep_id>/", None, SIGNED_IN),
+    ("POST", "sweeps/<int:sweep_id>/cancel/", None, MANAGERS),
+    ("POST", "sweeps/<int:sweep_id>/rerun/", None, {"owner"}),
+    ("GET", "limits/", None, SIGNED_IN),
+    ("POST", "uploads/", archive({"a": "b"}), SIGNED_IN),
+    ("POST", "uploads/missing/", {"sha256": []}, SIGNED_IN),
+    ("GET", "attempt/code/", None, set()),
+    ("GET", "secrets/", None, SIGNED_IN),
+    ("PUT", "secrets/<str:name>/", {"value": "abc"}, SIGNED_IN),
+    ("DELETE", "secrets/<str:name>/", None, SIGNED_IN),
+    ("GET", "notifications/", None, SIGNED_IN),
+    ("POST", "notifications/read/", None, SIGNED_IN),
+    ("POST", "notifications/test/", None, SIGNED_IN),
+    ("GET", "notifications/settings/", None, SIGNED_IN),
+    ("PATCH", "notifications/settings/", {"kinds": []}, SIGNED_IN),
+    ("GET", "schema/job.json", None, ANYONE),
+    ("GET", "schema/queues.json", None, ANYONE),
 ]
+# What those who are let in are told here, where the cluster is simulated and nobody has a secret.
+LET_IN_BUT = {"/outputs": 404, "cli-login": 409, "DELETE secrets": 404}
 
 
 @pytest.fixture
@@ -74,9 +98,13 @@ def test_every_route_is_in_the_table():
 )
 def test_who_may_call_what(pool, people, method, route, body, allowed):
     route = route.replace("<int:job_id>", str(people["owner"].submit(job())))
+    if "<int:sweep_id>" in route:
+        [swept] = people["owner"].ok("POST", "jobs/", job(sweep={"grid": {"A": 1}}))
+        route = route.replace("<int:sweep_id>", str(swept["sweep"]))
+    let_in = [status for part, status in LET_IN_BUT.items() if part in f"{method} {route}"] or (200, 201, 204)
     if route.endswith("extend/"):
         pool.settle()
-    route = route.replace("<str:name>", "n-0")
+    route = route.replace("<str:name>", "n-0" if "nodes" in route else "A").replace("<path:path>", "a")
     for node in ("n-0", "n-1"):
         pool.admin.ok("POST", f"nodes/{node}/drain/")
     route = route.replace("<str:path>", "team.a").replace("<str:username>", "owner")
@@ -84,9 +112,9 @@ def test_who_may_call_what(pool, people, method, route, body, allowed):
     for name in CALLERS:
         token_id = pool.admin.ok("POST", "users/owner/tokens/")["id"]
         status = people[name].request(method, route.replace("<str:token_id>", token_id), body).status_code
-        assert status in ((200, 201, 204) if name in allowed else (403,) if name in SIGNED_IN else (401,)), (
-            name
-        )
+        assert status in (
+            let_in if name in allowed else (403,) if name in SIGNED_IN or not allowed else (401,)
+        ), name
 
 
 def test_only_those_who_may_read_the_logs_see_the_spec_and_the_error(pool, people):

@@ -38,7 +38,7 @@ def test_a_yaml_job_is_accepted_whatever_it_is_labelled(pool, content_type):
         (b"queues: []", 400, "This is a queues document"),
         (job(retires=1), 400, "retires: Unknown key. Did you mean 'retries'?"),
         (job(memory="512m"), 400, "roles.worker.resources.memory: '512m' means thousandths of a byte"),
-        (job(after=[1]), 400, "after: Waiting for other jobs is not supported yet"),
+        (job(after=[1]), 422, "after: There is no job 1."),
         (job(framework="spark"), 400, "roles.worker: A spark job has no such role."),
         (job(name="a\0b"), 400, "name: This contains a NUL"),
         (job(replicas=10_001), 413, "the most is 10,000. An admin can raise the limit"),

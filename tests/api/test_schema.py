@@ -10,8 +10,12 @@ def test_the_schema_is_valid_and_built_without_warnings(pool, tmp_path):
     validate(pool.admin.get("schema/?format=json"))
 
 
-def test_real_requests_and_replies_match_the_schema(pool):
-    schema, job_id = pool.admin.get("schema/?format=json"), pool.run(job("exit 1", gpu=1), "failed")["id"]
+def test_real_requests_and_replies_match_the_schema(local_pool):
+    pool, failing = local_pool, job("touch $MUSTER_OUTPUT/a; exit 1", gpu=1)
+    schema, job_id = pool.admin.get("schema/?format=json"), pool.run(failing, "failed")["id"]
+    pool.admin.ok("PUT", "secrets/TOKEN/", {"value": "abc"})
+    pool.admin.ok("POST", "notifications/test/")
+    [swept] = pool.admin.ok("POST", "jobs/", job(sweep={"grid": {"A": 1}}))
 
     def check(value, described):
         jsonschema.validate(
@@ -23,5 +27,6 @@ def test_real_requests_and_replies_match_the_schema(pool):
     readable = {path: item["get"] for path, item in schema["paths"].items() if "get" in item}
     assert len(readable) > 10
     for path, operation in readable.items():
-        route = path.removeprefix("/api/v1/").format(job_id=job_id, path="default", username="admin")
-        check(pool.admin.get(route), operation["responses"]["200"])
+        names = {"job_id": job_id, "sweep_id": swept["sweep"], "path": "default", "username": "admin"}
+        if "application/json" in (described := operation["responses"]["200"])["content"]:
+            check(pool.admin.get(path.removeprefix("/api/v1/").format(**names)), described)

@@ -147,7 +147,7 @@ def test_a_mistake_gets_a_clear_error(muster, arguments, env, said):
 
 def test_the_token_is_not_sent_to_the_port_of_a_server_that_died(server):
     server.stop(signal.SIGKILL)
-    assert "No server is running" in server.cli("jobs", status=1).stderr
+    assert "No server is running" in server.cli("jobs", status=69).stderr
 
 
 def test_the_example_clusters_and_jobs_are_accepted(tmp_path):

@@ -251,7 +251,7 @@ def test_the_sweep_finds_what_no_message_announced(pool, monkeypatch):
     assert "scheduler" in failing_checks(pool)
     sent.clear()
     tasks.sweep.run()
-    assert sent == [(bus.Work.DRIVE, Cluster.objects.get().pk), (bus.Work.SCHEDULE,)]
+    assert sent == [(bus.Work.DRIVE, Cluster.objects.get().pk), (bus.Work.SCHEDULE,), (bus.Work.NOTIFY,)]
 
 
 def test_the_database_refuses_to_give_a_device_out_twice(pool):

@@ -145,7 +145,10 @@ def test_any_text_survives_both_conversions(command, value):
 
 @pytest.mark.parametrize(
     ("typed", "said"),
-    [("name: </textarea><b>\nroles: [", "Line 3"), ("- name: </textarea><b>\n- name: second", "The form holds one job.")],
+    [
+        ("name: </textarea><b>\nroles: [", "Line 3"),
+        ("- name: </textarea><b>\n- name: second", "The form holds one job."),
+    ],
 )
 def test_yaml_that_cannot_become_a_form_is_kept_and_stays_text(pages, typed, said):
     response = pages.post("/submit/", {"yaml": typed, "action": "form"})

@@ -10,7 +10,7 @@ from dashboard.pages import ARRIVED, shared_among
 from server import right_of_way
 from tests.waiting import PATIENCE
 
-REFETCH, PERSON = {"headers": [(right_of_way.REFETCH_HEADER, b"1")]}, {"headers": []}
+REFETCH, PERSON = {"headers": [(right_of_way.REFETCH_HEADER, b"1")]}, {"headers": [], "path": "/"}
 
 
 def test_refetches_go_one_at_a_time_and_background_queries_wait_for_people(monkeypatch):

@@ -46,7 +46,7 @@ def test_the_default_is_this_machine_with_users_not_trusted():
         ("trust_users: maybe", "trust_users: Write true or false."),
         ("node_timeout: 0", "node_timeout: This must be longer than 0s."),
         ("nodes: [{name: n, resources: {gpu: 0.5}}]", "nodes[0]: A node has whole devices."),
-        ("run_as: owner", "run_as: Running tasks as their owner is not supported yet."),
+        ("run_as: owner", "run_as: Unknown key."),
         ("name: ../lab", "name: '../lab' is not allowed here."),
         ("start_timeout: 0", "start_timeout: This must be longer than 0s."),
         ("per_gpu: {gpu: 1}", "per_gpu: Only cpu and memory can be set per GPU."),

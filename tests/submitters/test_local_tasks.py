@@ -10,6 +10,7 @@ import pytest
 
 from muster.specs.errors import CannotRun
 from muster.specs.job import JobSpec
+from muster.specs.launch import Home
 from muster.submitters.contract import as_run
 from muster.submitters.protocol import Cause
 from tests.submitters.support import OnCluster, run
@@ -157,6 +158,7 @@ class TestFolders(OnCluster):
         key = harness.start('if [ "$MUSTER_INDEX" = 0 ]; then pwd > result; fi', replicas=2).gang.key
         harness.until_gone(key)
         harness.submitter.forget(key)
+        harness.submitter.tidy(Home(job_id=1, label="1"), 1, last=True)
         attempt = tmp_path / "work" / "1" / "1"
         assert list(attempt.iterdir()) == [attempt / "w-0"]
         assert (attempt / "w-0" / "result").read_text() == f"{attempt / 'w-0'}\n"

@@ -13,8 +13,8 @@ from muster.specs.frameworks.pytorch import PyTorch
 from muster.specs.frameworks.spark import Spark
 from muster.specs.frameworks.tensorflow import TensorFlow
 from muster.specs.frameworks.xgboost import XGBoost
-from muster.specs.job import JobSpec, task_name
-from muster.specs.launch import Address, Gang, Launch, Member, TaskLaunch
+from muster.specs.job import JobSpec, port_variable, task_name
+from muster.specs.launch import Address, Gang, Launch, Member, Port, TaskLaunch
 from muster.specs.quantities import GPU
 from muster.specs.spark import SPARK
 
@@ -25,7 +25,7 @@ FRAMEWORKS: Mapping[str, Framework] = {
 }
 OWNED_BY_MUSTER = frozenset(
     {"MUSTER_JOB_ID", "MUSTER_ATTEMPT", "MUSTER_ROLE", "MUSTER_INDEX", "MUSTER_HOSTS", "MUSTER_DEVICES"}
-    | {"CUDA_VISIBLE_DEVICES"}
+    | {"CUDA_VISIBLE_DEVICES", "MUSTER_OUTPUT", "MUSTER_INPUTS"}
 )
 
 
@@ -35,12 +35,20 @@ def _framework_named(typed: str) -> Framework:
     return FRAMEWORKS[name]
 
 
+def _owned(spec: JobSpec, framework: Framework) -> frozenset[str]:
+    ports = (name for role in spec.roles.values() for name in role.ports or ())
+    return OWNED_BY_MUSTER.union(framework.owned_variables, map(port_variable, ports))
+
+
 def prepare(typed: JobSpec) -> tuple[JobSpec, list[str]]:
     """The job as it will be stored, with notes on what was dropped from it or added."""
     framework = _framework_named(typed.framework)
     if typed.spark and framework.name != SPARK:
         raise Malformed.at("spark", f"This is for a job with framework: {SPARK}.")
-    spec, owned = framework.check(typed), OWNED_BY_MUSTER | framework.owned_variables
+    spec, owned = framework.check(typed), _owned(typed, framework)
+    for field, names in {"sweep.grid": typed.sweep and typed.sweep.grid, "secrets": typed.secrets}.items():
+        for name in owned.intersection(names or ()):
+            raise Malformed.at(field, f"Muster sets {name} for each task. Choose another name.")
 
     def without_owned(env: Mapping[str, str]) -> dict[str, str]:
         return {key: value for key, value in env.items() if key not in owned}
@@ -67,7 +75,7 @@ def _awaited_roles(spec: JobSpec, framework: Framework) -> Iterator[str]:
 
 
 def _notes(typed: JobSpec, spec: JobSpec, framework: Framework) -> Iterator[str]:
-    owned = OWNED_BY_MUSTER | framework.owned_variables
+    owned = _owned(typed, framework)
     for field, env in {"env": typed.env, **{f"roles.{n}.env": r.env for n, r in typed.roles.items()}}.items():
         yield from (
             f"{field}.{key} was dropped: Muster sets it for each task." for key in env if key in owned
@@ -90,7 +98,12 @@ def deciding_tasks(spec: JobSpec) -> set[str]:
     )
 
 
-def render(spec: JobSpec, gang: Gang, addresses: Mapping[str, Address]) -> Launch:
+def render(
+    spec: JobSpec,
+    gang: Gang,
+    addresses: Mapping[str, Address],
+    ports: Mapping[str, Mapping[str, Port]] | None = None,
+) -> Launch:
     framework = FRAMEWORKS[spec.framework]
     by_role: defaultdict[str, list[Address]] = defaultdict(list)
     for role, index in spec.tasks():
@@ -111,6 +124,8 @@ def render(spec: JobSpec, gang: Gang, addresses: Mapping[str, Address]) -> Launc
             "MUSTER_DEVICES": json.dumps(member.devices),
             "CUDA_VISIBLE_DEVICES": ",".join(member.devices.get(GPU, ())),
         }
+        opened = (ports or {}).get(member.name, {})
+        identity |= {port_variable(name): str(port.number) for name, port in opened.items()}
         return TaskLaunch(
             member=member,
             argv=framework.argv(spec, member.role),

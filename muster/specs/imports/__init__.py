@@ -96,7 +96,9 @@ def holds_queues(data: Any) -> bool:
 
 def is_one_job(data: Any) -> bool:
     """Whether it is answered with a job, and not with a list."""
-    return not isinstance(data, list) and sum(not _is_bystander(one) for _, one in _documents(data)) == 1
+    if isinstance(data, list) or (isinstance(data, Mapping) and data.get("sweep")):
+        return False
+    return sum(not _is_bystander(one) for _, one in _documents(data)) == 1
 
 
 def read_jobs(data: Any) -> list[Imported]:

@@ -4,11 +4,12 @@ from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
 from muster.specs.errors import Problem, join_field
-from muster.specs.pod_templates import Template
+from muster.specs.pod_templates import OWN_PREFIX, Template
 
 GPU_VISIBILITY = "NVIDIA_VISIBLE_DEVICES"
 
 _ANYONE = ""
+_OF_JOBS = f"{OWN_PREFIX}-job"
 _CONTAINER = "spec.containers"
 _SAFE_IDENTITY = "runAsUser runAsGroup runAsNonRoot seccompProfile.type"
 _PROBES = "livenessProbe readinessProbe startupProbe lifecycle.postStart lifecycle.preStop"
@@ -86,6 +87,8 @@ def trespasses(template: Template, permitted: Set[str], queue: str) -> list[Prob
             advice = next((text for start, text in _ADVICE.items() if ".".join(path).startswith(start)), None)
             message = f"A job may not set this. {advice or 'An admin can, in pod_defaults.'}"
             problems.setdefault(field, Problem(field, message))
+        elif permit == "secrets" and str(value).startswith(_OF_JOBS):
+            problems.setdefault(field, Problem(field, "This Secret is another job's. Use the job's secrets."))
         elif permit and permit not in permitted:
             message = f"This is not allowed in {queue}. A site admin can add {permit} to its pod_allow."
             problems.setdefault(field, Problem(field, message))

@@ -5,9 +5,10 @@ import zlib
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
+from itertools import count
 from math import ceil
 
-from muster.specs.launch import Address, Gang, Launch, TaskLaunch
+from muster.specs.launch import Address, Gang, Launch, Port, TaskLaunch
 from muster.specs.node_rules import NODE_NAME
 from muster.specs.pod_templates import MAIN, SIDES, Template, containers_of
 from muster.specs.quantities import CPU, GPU, MEMORY
@@ -62,6 +63,21 @@ def addresses(gang: Gang) -> dict[str, Address]:
     }
 
 
+def ports(gang: Gang, namespace: str) -> dict[str, dict[str, Port]]:
+    """They follow those of `addresses`."""
+    numbers = (FIRST_PORT + n % PORTS for n in count(zlib.crc32(gang.key.encode()) + len(gang.members)))
+
+    def port(pod: str, number: int) -> Port:
+        return Port(number, f"kubectl port-forward -n {namespace} {pod} {number}")
+
+    return {
+        one.name: {
+            name: port(names.pod_name(gang.key, one.name, one.run), next(numbers)) for name in one.ports
+        }
+        for one in gang.members
+    }
+
+
 def metadata(labels: Mapping[str, str], annotations: Mapping[str, str], asked: Object) -> Object:
     """`asked` is a template's own. Meshes read their switch from labels or from annotations."""
     own_labels, own_annotations = asked.get("labels", {}), asked.get("annotations", {})
@@ -72,14 +88,16 @@ def metadata(labels: Mapping[str, str], annotations: Mapping[str, str], asked: O
     }
 
 
-def service(key: str, owner: str, first_pod: str, uid: str) -> Object:
-    """It goes with the gang's first pod."""
-    labels = {names.OWNER: owner, names.KEY: key}
+def with_first_pod(key: str, owner: str, first_pod: str, uid: str) -> Object:
+    """The metadata of an object that goes when the gang's first pod does."""
     belongs_to = {"apiVersion": "v1", "kind": "Pod", "name": first_pod, "uid": uid}
-    return {
-        "metadata": {"name": names.gang_name(key), "labels": labels, "ownerReferences": [belongs_to]},
-        "spec": {"clusterIP": "None", "selector": labels, "publishNotReadyAddresses": True},
-    }
+    labels = {names.OWNER: owner, names.KEY: key}
+    return {"name": names.gang_name(key), "labels": labels, "ownerReferences": [belongs_to]}
+
+
+def service(meta: Object) -> Object:
+    spec = {"clusterIP": "None", "selector": meta["labels"], "publishNotReadyAddresses": True}
+    return {"metadata": meta, "spec": spec}
 
 
 def main_of(spec: Object) -> Object:

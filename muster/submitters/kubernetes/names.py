@@ -26,6 +26,8 @@ TO_STOP, AFTER_EXIT = "to-stop-it", "after-its-exit"
 FINALIZER = f"{OWN_PREFIX}/keep-exit"
 GATE = f"{OWN_PREFIX}-wait"
 PULL = f"{OWN_PREFIX}-pull"
+FETCH = f"{OWN_PREFIX}-fetch"
+CODE, TOKEN, OUTPUT = f"{OWN_PREFIX}-code", f"{OWN_PREFIX}-token", f"{OWN_PREFIX}-output"
 SHARED_MEMORY = f"{OWN_PREFIX}-shm"
 
 

@@ -16,6 +16,7 @@ _Key = Annotated[
     Text, matching(rf"(?a)([a-z0-9.-]{{1,253}}/)?{_WORD}", "Write a name such as example.com/pool.")
 ]
 _Value = Annotated[Text, matching(rf"(?a)({_WORD})?", "Use up to 63 letters, digits, '.', '-' and '_'.")]
+_Site = Annotated[Line, matching(r"https?://[^/\s?#@]+/?", "Write it as http://HOST:PORT, with no path.")]
 
 
 def _device_kind(typed: str) -> str:
@@ -31,12 +32,20 @@ class SparkNamespace(Document):
     owner: Line
 
 
+class OutputVolume(Document):
+    claim: Annotated[Text, matching(r"[a-z0-9][a-z0-9.-]{0,252}", "Write a PersistentVolumeClaim's name.")]
+    mounted_at: Annotated[Line, matching("/.*", "Write a path that starts with /.")] | None = None
+    """Where the web server sees the same files."""
+
+
 class KubernetesSettings(ClusterSpec):
     kubeconfig: Line | None = None
     context: Line | None = None
     namespace: Namespace = "default"
     node_selector: dict[_Key, _Value] = {}
     helper_image: Line = "busybox:1.37"
+    server_url: _Site | None = None
+    outputs: OutputVolume | None = None
     pod_defaults: PodTemplate | None = None
     resource_names: dict[Annotated[Text, AfterValidator(_device_kind)], _Key] = {}
     gpu_model_label: _Key = "nvidia.com/gpu.product"

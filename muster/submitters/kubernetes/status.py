@@ -14,6 +14,7 @@ from muster.submitters.protocol import Cause, Exit
 # The kubelet confirms a deletion within this long of the containers' end.
 CONFIRMING_SECONDS = 10
 
+_HELPERS = (names.GATE, names.FETCH)
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
 _HOPELESS_PULL = re.compile(
     r"(?i)not found|manifest unknown|denied|unauthorized|forbidden|no such host|no match for platform"
@@ -80,6 +81,8 @@ class Status:
             return trouble[0]
         if not self._pod["spec"].get("nodeName"):
             return f"Kubernetes has not bound its pod {self._meta['name']} to its node"
+        if "running" in self._steps.get(names.FETCH, {}):
+            return "its pod is fetching the uploaded folder from the cluster's server_url"
         if not self.admitted():
             pod = f"-n {self._meta['namespace']} {self._meta['name']}"
             return f"its node is still mounting volumes or pulling images (kubectl describe pod {pod})"
@@ -94,10 +97,10 @@ class Status:
         for name, state in (self._steps | self._containers).items():
             reason, words = (state.get("waiting", {}).get(key, "") for key in ("reason", "message"))
             if reason in _PULL_FAILURES:
-                which = "the helper_image" if name == names.GATE else "the image"
+                which = "the helper_image" if name in _HELPERS else "the image"
                 image = f"{which} {self._spec_of(name).get('image')}"
                 hopeless = reason in _PULL_FAILURES[2:] or bool(_HOPELESS_PULL.search(words))
-                yield f"{image} cannot be pulled: {_root_cause(words)}", hopeless and name != names.GATE
+                yield f"{image} cannot be pulled: {_root_cause(words)}", hopeless and name not in _HELPERS
             elif reason in ("CreateContainerConfigError", "CreateContainerError"):
                 yield f"its container cannot be made: {words}", bool(_HOPELESS_CONFIG.search(words))
 
@@ -164,11 +167,16 @@ class Status:
             why = re.sub(r"^.*container (?:process|init): |: unknown$", "", words)
             if not _HOPELESS_START.search(words):
                 return Exit(cause=Cause.TURNED_AWAY, at=at, message=f"its node could not start it: {why}")
-            if name == names.GATE:
+            if name in _HELPERS:
                 return Exit(cause=Cause.TURNED_AWAY, at=at, message=f"the helper_image needs a shell: {why}")
             return Exit(cause=Cause.REFUSED, at=at, message=why)
         if reason in ("Unknown", "ContainerStatusUnknown"):
             return Exit(cause=Cause.LOST, at=at, message="its node lost track of it, as after a restart")
+        if name == names.FETCH:
+            why = (
+                f"its pod could not fetch the uploaded folder from the cluster's server_url ({words.strip()})"
+            )
+            return Exit(cause=Cause.TURNED_AWAY, at=at, message=why)
         how = "" if name == self.main_name else f"failed in the init step {name}"
         # A child that is killed gives the same reason, though the task may go on and succeed.
         if reason == "OOMKilled" and code:

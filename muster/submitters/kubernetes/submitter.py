@@ -7,13 +7,15 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from math import ceil
+from pathlib import Path
+from typing import Any
 
-from muster.specs.errors import Refusal
+from muster.specs.errors import CannotRun, Conflict, Refusal
 from muster.specs.job import JobSpec
-from muster.specs.launch import Address, Gang, Launch, TaskLaunch
+from muster.specs.launch import Address, Gang, Home, Launch, Port, TaskLaunch
 from muster.specs.quantities import GPU
 from muster.submitters import dcgm
-from muster.submitters.kubernetes import gangs, manifests, names, nodes
+from muster.submitters.kubernetes import belongings, gangs, manifests, names, nodes
 from muster.submitters.kubernetes.api import Api, Object, Rejected, path_of, selector
 from muster.submitters.kubernetes.logs import Logs
 from muster.submitters.kubernetes.mirror import Mirror
@@ -34,6 +36,8 @@ from muster.submitters.protocol import (
     NodeReport,
     Observation,
     Origin,
+    OutputFolder,
+    Outputs,
     Readings,
     Refused,
     Submitter,
@@ -48,7 +52,7 @@ _LIVE_ON_A_NODE = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"
 
 class KubernetesSubmitter(Submitter):
     settings_model = KubernetesSettings
-    runs_images = picks_devices = lags = True
+    runs_images = picks_devices = takes_uploads = opens_ports = lags = True
     settings: KubernetesSettings
 
     def __init__(self, settings: KubernetesSettings, context: Context) -> None:
@@ -78,6 +82,18 @@ class KubernetesSubmitter(Submitter):
         self._changed_here: set[str] = set()
         self._runs: Mapping[tuple[str, str], list[Pod]] = {}
 
+    @property
+    def _server_url(self) -> str:
+        return (self.settings.server_url or self.context.public_url).rstrip("/")
+
+    def check(self, spec: JobSpec) -> list[str]:
+        if spec.upload and not self._server_url:
+            message = f"The pods of the cluster {self.settings.name} do not know where to fetch it from."
+            raise CannotRun.at("upload", f"{message} An admin can set the cluster's server_url.")
+        if spec.upload and not self.settings.outputs:
+            return [f"The cluster {self.settings.name} has no volume for outputs: files go with their pod."]
+        return []
+
     def tailor(self, spec: JobSpec, origin: Origin) -> Tailoring:
         tailoring = self._tailor.tailor(spec, origin)
         return self._spark.tailor(spec, origin, tailoring) if self._spark else tailoring
@@ -99,6 +115,17 @@ class KubernetesSubmitter(Submitter):
 
     def addresses(self, gang: Gang) -> Mapping[str, Address]:
         return manifests.addresses(gang)
+
+    def ports(self, gang: Gang, details: Mapping[str, Any]) -> Mapping[str, Mapping[str, Port]]:
+        return manifests.ports(gang, details.get("namespace", self.settings.namespace))
+
+    def outputs(self, home: Home) -> Outputs | None:
+        if not (volume := self.settings.outputs):
+            return None
+        if not volume.mounted_at or not Path(volume.mounted_at).is_dir():
+            where = f"They are in the folder {home.label} of the volume claim {volume.claim}"
+            raise Conflict.at("", f"{where}, which the server has not mounted. See the cluster's mounted_at.")
+        return OutputFolder(volume.mounted_at, (home.label,), belongings.OUTPUT_PATH)
 
     def observe(self) -> Mapping[str, Observation]:
         if changed := set(self._changed_here):
@@ -163,18 +190,16 @@ class KubernetesSubmitter(Submitter):
         elif "arrival" in launch.details:
             raise Refused("The cluster no longer has the spark-operator plugin.")
         else:
-            self._create(launch, launch.tasks, secrets, with_service=len(launch.tasks) > 1)
+            self._create(launch, launch.tasks, secrets, first_run=True)
 
     def restart(self, launch: Launch, task: str, secrets: Mapping[str, str]) -> None:
         self._create(
-            launch, [one for one in launch.tasks if one.member.name == task], secrets, with_service=False
+            launch, [one for one in launch.tasks if one.member.name == task], secrets, first_run=False
         )
 
     def _create(
-        self, launch: Launch, tasks: Sequence[TaskLaunch], secrets: Mapping[str, str], *, with_service: bool
+        self, launch: Launch, tasks: Sequence[TaskLaunch], secrets: Mapping[str, str], *, first_run: bool
     ) -> None:
-        if secrets:
-            raise Refused("Private variables cannot be passed to a pod.")
         key, namespace = launch.gang.key, launch.details.get("namespace", self.settings.namespace)
         hosts = manifests.addresses(launch.gang)
 
@@ -182,6 +207,11 @@ class KubernetesSubmitter(Submitter):
             pod = manifests.task_pod(
                 launch, task, self._template(launch, task), self.settings, self.owner, hosts
             )
+            main = manifests.main_of(pod["spec"])
+            belongings.add_secrets(main, key, secrets.keys() - task.env.keys())
+            belongings.add_outputs(pod["spec"], main, launch)
+            if launch.code:
+                belongings.add_code(pod["spec"], main, key, launch.code, self._server_url)
             try:
                 return str(self._api.call("POST", path_of("pods", namespace), pod)["metadata"]["uid"])
             except Rejected as rejection:
@@ -195,11 +225,17 @@ class KubernetesSubmitter(Submitter):
         with self._unless_stopped(launch) as wanted:
             if wanted:
                 first, uid = tasks[0].member, create(tasks[0])
-                if with_service:
-                    service = manifests.service(
-                        key, self.owner, names.pod_name(key, first.name, first.run), uid
+                meta = manifests.with_first_pod(
+                    key, self.owner, names.pod_name(key, first.name, first.run), uid
+                )
+                if first_run and (secret := belongings.secret(launch.code, secrets)):
+                    self._api.call_unless(
+                        409, "POST", path_of("secrets", namespace), secret | {"metadata": meta}
                     )
-                    self._api.call_unless(409, "POST", path_of("services", namespace), service)
+                if first_run and len(tasks) > 1:
+                    self._api.call_unless(
+                        409, "POST", path_of("services", namespace), manifests.service(meta)
+                    )
                 each(create, tasks[1:])
 
     @contextmanager

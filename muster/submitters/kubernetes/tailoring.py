@@ -22,7 +22,7 @@ from muster.specs.pod_templates import (
     typed_template,
 )
 from muster.specs.quantities import CPU, MEMORY, Resources, is_device
-from muster.submitters.kubernetes import manifests
+from muster.submitters.kubernetes import belongings, manifests
 from muster.submitters.kubernetes.allowlist import GPU_VISIBILITY, trespasses
 from muster.submitters.kubernetes.amounts import pod_size, quantities
 from muster.submitters.kubernetes.api import Api, Object, Rejected, path_of
@@ -54,6 +54,8 @@ class Tailor:
         template = _BLANK
         for layer in (self._settings.pod_defaults or {}, *origin.pod_defaults):
             template = overlaid(template, typed_template(layer, names_in(template)))
+        if outputs := self._settings.outputs:
+            template = overlaid(template, {"spec": {"volumes": [belongings.output_volume(outputs.claim)]}})
         return template
 
     def tailor(self, spec: JobSpec, origin: Origin) -> Tailoring:

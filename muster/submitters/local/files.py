@@ -1,9 +1,9 @@
-"""Small JSON files that other processes see whole or not at all."""
+"""Files, most of them small JSON, that other processes see whole or not at all."""
 
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -50,3 +50,14 @@ def names_in(folder: Path) -> list[str]:
         return [entry.name for entry in folder.iterdir() if not entry.name.startswith(".")]
     except FileNotFoundError:
         return []
+
+
+def store(path: Path, pieces: Iterable[bytes]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}")
+    try:
+        with draft.open("wb") as file:
+            file.writelines(pieces)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

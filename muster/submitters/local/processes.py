@@ -50,6 +50,13 @@ def signal_all(processes: Iterable[psutil.Process], signal: int) -> None:
             process.send_signal(signal)
 
 
+def signal_descendants(ancestor: int, signals: Iterable[int]) -> None:
+    """All but the caller, who may be one."""
+    descendants = [one for one in psutil.Process(ancestor).children(recursive=True) if one.pid != os.getpid()]
+    for signal in signals:
+        signal_all(descendants, signal)
+
+
 def kill_strays(marker: str, leader: Identity | None) -> bool:
     """Kill what is left of a task whose supervisor died. True once nothing is."""
     for _ in range(_KILL_ROUNDS):

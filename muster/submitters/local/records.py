@@ -19,6 +19,8 @@ class Record:
     started_at: float | None = None
     exit: Exit | None = None
     gone: bool = False
+    account: str = ""
+    """Whose processes they are, if not the server's."""
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -30,6 +32,7 @@ class Record:
             started_at=data.get("started_at"),
             exit=Exit(**end | {"cause": Cause(end["cause"])}) if end else None,
             gone=data.get("gone", False),
+            account=data.get("account", ""),
         )
 
     def claim(self, path: Path) -> bool:

@@ -3,36 +3,46 @@
 import os
 import shutil
 import signal
+import socket
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
-from muster.specs.clusters import DeclaredClusterSpec
-from muster.specs.errors import CannotRun, quoted
-from muster.specs.fields import Environment
+from muster.specs.errors import CannotRun, Refusal, quoted
 from muster.specs.job import JobSpec
-from muster.specs.launch import Address, Gang, Launch, TaskLaunch
-from muster.specs.machine import machine_id
-from muster.submitters.local import files, spool
+from muster.specs.launch import Address, Code, Gang, Home, Launch, Port, TaskLaunch
+from muster.specs.machine import boot_id, machine_id, own_name
+from muster.submitters.local import files, folders, owners, spool
+from muster.submitters.local.accounts import OwnersAccount, ServersAccount, owners_account
+from muster.submitters.local.folders import INPUTS, OUTPUT
 from muster.submitters.local.forkserver import ForkServer
 from muster.submitters.local.gpus import Gpus
 from muster.submitters.local.inventory import local_nodes, on_local_nodes
 from muster.submitters.local.meters import TaskMeter
+from muster.submitters.local.owners import OwnersOutputs
 from muster.submitters.local.pipes import WakePipe
 from muster.submitters.local.ports import Ports
 from muster.submitters.local.processes import MARKER, kill_strays
-from muster.submitters.local.records import LatestRun, latest_run, record_path
+from muster.submitters.local.records import LatestRun, Record, latest_run, record_path
+from muster.submitters.local.settings import LocalSettings
+from muster.submitters.local.spawning import Program
 from muster.submitters.local.supervisor import Order
 from muster.submitters.protocol import (
     Context,
     LogPage,
     NodeReport,
     Observation,
+    Origin,
+    OutputFolder,
+    Outputs,
     Readings,
+    Refused,
     Submitter,
+    Tailoring,
     TaskReport,
     Unreachable,
 )
@@ -42,13 +52,9 @@ INHERITED_VARIABLES = ("PATH", "HOME", "USER", "LANG")
 MAX_TASKS = 6000
 
 
-class LocalSettings(DeclaredClusterSpec):
-    env: Environment = {}
-
-
 class LocalSubmitter(Submitter):
     settings_model = LocalSettings
-    shares_devices = True
+    shares_devices = takes_uploads = opens_ports = True
     settings: LocalSettings
 
     def __init__(self, settings: LocalSettings, context: Context) -> None:
@@ -59,9 +65,7 @@ class LocalSubmitter(Submitter):
         self._attempts, self._stops = home / "attempts", home / "stops"
         self._attempts.mkdir(parents=True, exist_ok=True)
         self._wake_pipe = WakePipe(home / "wake")
-        self._env = {
-            name: os.environ[name] for name in INHERITED_VARIABLES if name in os.environ
-        } | settings.env
+        self._inherited = {name: os.environ[name] for name in INHERITED_VARIABLES if name in os.environ}
         self._ports = Ports(context.state_dir / "ports")
         self._gpus, self._task_meter = Gpus(), TaskMeter()
         self._fork_server = ForkServer()
@@ -75,10 +79,24 @@ class LocalSubmitter(Submitter):
             return ["The image is ignored: a local cluster runs the command on its own machine."]
         return []
 
+    def tailor(self, spec: JobSpec, origin: Origin) -> Tailoring:
+        runs_as = self._account(origin.account).name
+        if spec.in_place and spec.in_place.account and spec.in_place.account != (runs_as or own_name()):
+            why = "your Muster user's Unix account" if runs_as else "because it does not have run_as: owner"
+            message = f"The cluster {self.settings.name} would run this as {runs_as or own_name()}, {why}"
+            raise CannotRun.at("in_place.account", f"{message}, and not as {spec.in_place.account}.")
+        return super().tailor(spec, origin)
+
+    def _account(self, of_owner: str) -> ServersAccount | OwnersAccount:
+        """As the cluster is set now, whatever it was when the job was accepted."""
+        if self.settings.run_as == "owner":
+            return owners_account(of_owner, self.settings.job_folders)
+        return ServersAccount(self.context.work_dir)
+
     def admins_only(self) -> str | None:
-        if self.settings.trust_users:
+        if self.settings.trust_users or self.settings.run_as == "owner":
             return None
-        return "its tasks could read the server's files. An admin can set trust_users: true on the cluster"
+        return "its tasks could read the server's files. An admin can set run_as: owner, or trust_users: true"
 
     def machine(self) -> str:
         return machine_id()
@@ -101,8 +119,22 @@ class LocalSubmitter(Submitter):
         }
 
     def addresses(self, gang: Gang) -> Mapping[str, Address]:
+        ports = self._ports_of(gang)
+        return {member.name: Address("127.0.0.1", ports[member.name]) for member in gang.members}
+
+    def ports(self, gang: Gang, details: Mapping[str, Any]) -> Mapping[str, Mapping[str, Port]]:
+        ports = self._ports_of(gang)
+
+        def port(number: int) -> Port:
+            return Port(number, f"ssh -N -L {number}:localhost:{number} {socket.gethostname()}")
+
+        return {
+            one.name: {name: port(ports[f"{one.name} {name}"]) for name in one.ports} for one in gang.members
+        }
+
+    def _ports_of(self, gang: Gang) -> dict[str, int]:
         path = self._attempts / gang.key / "ports.json"
-        names = [member.name for member in gang.members]
+        names = [f"{one.name} {name}".strip() for one in gang.members for name in ("", *one.ports)]
         if not path.exists() and not (self._stops / gang.key).exists():
             files.create_once(path, dict(zip(names, self._ports.take(gang.key, len(names)), strict=True)))
         ports = files.read(path)
@@ -111,7 +143,7 @@ class LocalSubmitter(Submitter):
             ports = dict.fromkeys(names, 0)
         if ports is None:
             raise Unreachable(f"{path} was emptied by a power cut")
-        return {name: Address("127.0.0.1", ports[name]) for name in names}
+        return dict(ports)
 
     def start(self, launch: Launch, secrets: Mapping[str, str]) -> None:
         self._supervise(launch, launch.tasks, secrets)
@@ -137,18 +169,29 @@ class LocalSubmitter(Submitter):
 
     def _order(self, launch: Launch, task: TaskLaunch, secrets: Mapping[str, str]) -> Order:
         gang, name = launch.gang, task.member.name
+        place = launch.home or Home(job_id=gang.job_id, label=str(gang.job_id))
+        try:
+            account = self._account(place.account)
+        except Refusal as refusal:
+            raise Refused(str(refusal)) from None
+        home = account.home_of(place)
         # With this order, CUDA numbers GPUs as NVML does, so a declared address means the right card.
         fixed = {MARKER: _marker(gang.key, name), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-        if task.workdir is None:
-            workdir = self.context.work_dir / str(gang.job_id) / str(gang.attempt) / name
-            workdir.mkdir(parents=True, exist_ok=True)
-            files.create_once(self._attempts / gang.key / "work.json", str(workdir.parent))
-        else:
-            workdir = Path(task.workdir).expanduser()
-        return Order(
+        fixed["MUSTER_OUTPUT"] = str(home / OUTPUT)
+        fixed |= {"MUSTER_INPUTS": str(home / INPUTS)} if launch.inputs else {}
+        of_cluster = self._inherited | account.variables | self.settings.env
+        program = Program(
             argv=list(task.argv),
-            env={**task.default_env, **self._env, **secrets, **task.env, **fixed},
-            workdir=str(workdir),
+            env={**task.default_env, **of_cluster, **secrets, **task.env, **fixed},
+            workdir=str(account.expand(task.workdir) if task.workdir else home / str(gang.attempt) / name),
+            fresh=not task.workdir,
+            home=str(home),
+            inputs={label: str(account.home_of(one) / OUTPUT) for label, one in launch.inputs.items()},
+        )
+        return Order(
+            program=asdict(program),
+            account=account.name,
+            code=self._stored_code(gang.key, launch.code) if launch.code and not task.member.run else "",
             run=task.member.run,
             grace=launch.grace,
             log_size=self.context.log_size,
@@ -156,6 +199,12 @@ class LocalSubmitter(Submitter):
             stop_file=str(self._stops / gang.key),
             wake_pipe=str(self._wake_pipe.path),
         )
+
+    def _stored_code(self, key: str, code: Code) -> str:
+        """Each supervisor unpacks its own copy, so that a launch does not wait for that."""
+        if not (path := self._attempts / key / "code.tar").exists():
+            files.store(path, code.read())
+        return str(path)
 
     def observe(self) -> Mapping[str, Observation]:
         return {
@@ -179,7 +228,7 @@ class LocalSubmitter(Submitter):
         files.create_once(self._stops / key, grace)
         for task, run in self._runs(key):
             if run.abandoned:
-                if kill_strays(_marker(key, task), run.record.leader):
+                if _kill_strays(_marker(key, task), run.record):
                     replace(run.record, gone=True).save(record_path(self._folder(key, task), run.number))
             elif run.record.supervisor:
                 run.record.supervisor.send(signal.SIGTERM)
@@ -193,10 +242,25 @@ class LocalSubmitter(Submitter):
     def forget(self, key: str) -> None:
         files.create_once(self._stops / key, 0)
         self._ports.release(key)
-        if work := files.read(self._attempts / key / "work.json"):
-            _remove_if_empty(Path(work))
         with suppress(FileNotFoundError):
             shutil.rmtree(self._attempts / key)
+
+    def outputs(self, home: Home) -> Outputs:
+        account = self._account(home.account)
+        path = account.home_of(home)
+        folder = OutputFolder(str(path.parent), (path.name, OUTPUT), str(path / OUTPUT))
+        return OwnersOutputs(account.name, folder) if account.name else folder
+
+    def tidy(self, home: Home, attempt: int, *, last: bool) -> None:
+        if (account := self._account(home.account)).name:
+            owners.ask(account.name, "tidy", home=str(account.home_of(home)), attempt=attempt, last=last)
+        else:
+            folders.tidy(account.home_of(home), attempt, last)
+
+    def leave_login(self, account: str, url: str, token: str) -> bool:
+        if name := self._account(account).name:
+            owners.ask(name, "leave_login", url=url, token=token)
+        return bool(name)
 
     def close(self) -> None:
         self._fork_server.close()
@@ -216,9 +280,8 @@ def _marker(key: str, task: str) -> str:
     return f"{key}/{task}"
 
 
-def _remove_if_empty(attempt_folder: Path) -> None:
-    """Whatever a task wrote in its fresh folder is its owner's, and stays."""
-    task_folders = [attempt_folder / name for name in files.names_in(attempt_folder)]
-    for folder in [*task_folders, attempt_folder, attempt_folder.parent]:
-        with suppress(OSError):
-            folder.rmdir()
+def _kill_strays(marker: str, record: Record) -> bool:
+    if not record.account or (record.supervisor and record.supervisor.boot != boot_id()):
+        return kill_strays(marker, record.leader)
+    leader = record.leader and asdict(record.leader)
+    return bool(owners.ask(record.account, "kill_strays", marker=marker, leader=leader))

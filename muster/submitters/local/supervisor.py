@@ -3,21 +3,20 @@
 import ctypes
 import os
 import select
-import shutil
 import signal
-import subprocess
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-import psutil
-
-from muster.submitters.local import files
+from muster.specs.errors import Refusal
+from muster.submitters.local import files, owners
 from muster.submitters.local.pipes import WakePipe
-from muster.submitters.local.processes import Identity, signal_all
+from muster.submitters.local.processes import Identity, signal_descendants
 from muster.submitters.local.records import Record, record_path
+from muster.submitters.local.spawning import NotStarted, Program, spawn
 from muster.submitters.local.spool import Spool
 from muster.submitters.outcomes import Cause, Exit
 
@@ -25,14 +24,18 @@ _PR_SET_CHILD_SUBREAPER = 36
 _LAST_OUTPUT_BYTES = 16 * 1024
 _READ_BYTES = 1024 * 1024
 _KILL_INTERVAL = 0.1
+_SUDO_INTERVAL = 2
 _SHUTDOWN_WINDOW = 60
 
 
 @dataclass(frozen=True, kw_only=True)
 class Order:
-    argv: list[str]
-    env: dict[str, str]
-    workdir: str
+    program: dict[str, Any]
+    """The fields of a `Program`."""
+    account: str
+    """Who runs it, if not the server's own account."""
+    code: str
+    """A tar file to unpack into its folder, if there is one."""
     run: int
     grace: float
     log_size: int
@@ -45,7 +48,7 @@ class Supervisor:
     def __init__(self, order: Order) -> None:
         self._order = order
         self._path = record_path(Path(order.task_folder), order.run)
-        self._record = self._saved = Record(supervisor=Identity.of(os.getpid()))
+        self._record = self._saved = Record(supervisor=Identity.of(os.getpid()), account=order.account)
         self._last_output = b""
         self._stop_requested = False
         self._kill_at: float | None = None
@@ -64,47 +67,55 @@ class Supervisor:
         # Whatever the timing, at least one of us sees the other.
         if Path(self._order.stop_file).exists():
             self._note_exit(Exit(cause=Cause.STOPPED, at=time.time()))
-        elif leader := self._spawn():
-            self._watch(leader, signals)
+        elif started := self._spawn():
+            self._watch(*started, signals)
         self._record = replace(self._record, gone=True)
         # On a full disk the exit status is worth waiting for.
         while not self._save() and self._path.parent.exists():
             time.sleep(1)
 
-    def _spawn(self) -> subprocess.Popen[bytes] | None:
-        order = self._order
-        if order.run:
-            self._spool.write(f"[muster] restart {order.run}\n".encode())
+    def _spawn(self) -> tuple[int, int] | None:
+        """The leader's PID, and the pipe that has its output."""
+        if self._order.run:
+            self._spool.write(f"[muster] restart {self._order.run}\n".encode())
+        output, log = os.pipe()
         try:
-            leader = subprocess.Popen(
-                order.argv,
-                cwd=order.workdir,
-                env=order.env,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
-        except (OSError, ValueError) as error:
-            message, code = _why_not_started(error, order)
-            self._spool.write(f"[muster] {message}\n".encode())
-            # An error that names no file came from fork: the machine is short of something, for now.
-            cause = Cause.LOST if isinstance(error, OSError) and not error.filename else Cause.REFUSED
-            self._note_exit(Exit(cause=cause, at=time.time(), code=code, message=message))
+            leader = self._start_leader(log)
+        except NotStarted as error:
+            # What sudo said is in the pipe.
+            os.set_blocking(output, False)
+            self._copy(output)
+            self._spool.write(f"[muster] {error.message}\n".encode())
+            cause = Cause.LOST if error.passing else Cause.REFUSED
+            self._note_exit(Exit(cause=cause, at=time.time(), code=error.code, message=error.message))
             return None
-        self._record = replace(self._record, leader=Identity.of(leader.pid), started_at=time.time())
-        return leader
+        finally:
+            os.close(log)
+        self._record = replace(self._record, leader=Identity.of(leader), started_at=time.time())
+        return leader, output
 
-    def _watch(self, leader: subprocess.Popen[bytes], signals: int) -> None:
-        assert leader.stdout is not None
-        output = leader.stdout.fileno()
+    def _start_leader(self, log: int) -> int:
+        order = self._order
+        with Path(order.code).open("rb") if order.code else nullcontext() as code:
+            if not order.account:
+                self._leader = spawn(Program(**order.program), log, code)
+                return self._leader.pid
+            # Another account's task could otherwise not write to /dev/stderr.
+            os.fchmod(log, 0o622)
+            details = {"program": order.program, "with_code": bool(code)}
+            try:
+                return int(owners.ask(order.account, "start", code=code, log=log, **details))
+            except Refusal as refusal:
+                raise NotStarted(str(refusal)) from None
+
+    def _watch(self, leader: int, output: int, signals: int) -> None:
         os.set_blocking(output, False)
         sources = [signals, output]
         while True:
             saved = self._save()
             select.select(sources, [], [], None if saved and not self._kill_at else _KILL_INTERVAL)
             self._read_signals(signals)
-            status, children_left = _reap(leader.pid)
+            status, children_left = _reap(leader)
             if output in sources and not self._copy(output):
                 sources.remove(output)
             if status is not None:
@@ -112,11 +123,15 @@ class Supervisor:
                 self._read_signals(signals)
                 self._note_exit(self._exit_from(status))
             if not children_left:
+                if not self._record.exit:
+                    self._note_exit(Exit(cause=Cause.LOST, at=time.time(), message="its exit was not seen"))
                 return
             if status is not None:
                 self._terminate(self._order.grace)
             if self._kill_at and time.monotonic() >= self._kill_at:
-                signal_all(psutil.Process().children(recursive=True), signal.SIGKILL)
+                self._signal_all(signal.SIGKILL)
+                # Each use of sudo is a line in the system's log.
+                self._kill_at = time.monotonic() + (_SUDO_INTERVAL if self._order.account else 0)
 
     def _copy(self, output: int) -> bool:
         """Move all that is in the pipe to the spool. False once nobody can write to it."""
@@ -144,10 +159,17 @@ class Supervisor:
     def _terminate(self, grace: float) -> None:
         deadline = time.monotonic() + grace
         if self._kill_at is None:
-            descendants = psutil.Process().children(recursive=True)
-            signal_all(descendants, signal.SIGTERM)
-            signal_all(descendants, signal.SIGCONT)
+            self._signal_all(signal.SIGTERM, signal.SIGCONT)
         self._kill_at = min(deadline, self._kill_at or deadline)
+
+    def _signal_all(self, *signals: int) -> None:
+        if not self._order.account:
+            signal_descendants(os.getpid(), signals)
+            return
+        try:
+            owners.ask(self._order.account, "signal", ancestor=os.getpid(), signals=signals)
+        except (Refusal, OSError) as error:
+            self._spool.write(f"[muster] The task could not be stopped. {error}\n".encode())
 
     def _exit_from(self, status: int) -> Exit:
         result = os.waitstatus_to_exitcode(status)
@@ -194,19 +216,3 @@ def _reap(leader: int) -> tuple[int | None, bool]:
     except ChildProcessError:
         return leader_status, False
     return leader_status, True
-
-
-def _why_not_started(error: OSError | ValueError, order: Order) -> tuple[str, int]:
-    program = order.argv[0]
-    if not isinstance(error, OSError):
-        return f"cannot run {program}: its command or environment is not valid ({error})", 126
-    if error.filename == order.workdir:
-        return f"cannot enter the workdir {order.workdir}: {error.strerror}", 126
-    if isinstance(error, FileNotFoundError):
-        path = str(Path(order.workdir, program)) if "/" in program else program
-        if shutil.which(path, path=order.env.get("PATH", os.defpath)):
-            advice = "Check its #! line, and that it has Unix line endings"
-            return f"cannot run {program}: its interpreter was not found. {advice}", 126
-        hint = " (in a list, each argument is an item of its own)" if " " in program else ""
-        return f"command not found: {program}{hint}", 127
-    return f"cannot run {program}: {error.strerror}", 126

@@ -15,7 +15,8 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
 {{- define "muster.clusters" -}}
-{{- $own := merge (deepCopy .Values.cluster) (dict "submitter" "kubernetes" "namespace" (first .Values.jobNamespaces)) -}}
+{{- $url := printf "http://%s.%s.svc:%v" (include "muster.name" .) .Release.Namespace .Values.service.port -}}
+{{- $own := merge (deepCopy .Values.cluster) (dict "submitter" "kubernetes" "namespace" (first .Values.jobNamespaces) "server_url" $url) -}}
 {{- if not (has $own.namespace .Values.jobNamespaces) -}}
 {{- fail (printf "The cluster's namespace %v is not in jobNamespaces, so Muster could start no pod there." $own.namespace) -}}
 {{- end -}}

@@ -44,7 +44,7 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [create, patch, delete]}
   - {apiGroups: [""], resources: [pods/log, persistentvolumeclaims], verbs: [get]}
-  - {apiGroups: [""], resources: [services], verbs: [create]}
+  - {apiGroups: [""], resources: [services, secrets], verbs: [create]}
   {{- if $spark }}
   - {apiGroups: [sparkoperator.k8s.io], resources: [sparkapplications], verbs: [create, get, update, patch, delete]}
   {{- end }}

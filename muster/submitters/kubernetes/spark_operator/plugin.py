@@ -43,6 +43,12 @@ class SparkOperator:
             return replace(pods, details={**pods.details, "arrival": origin.arrival}, notes=[note])
         if not (spec.spark and spec.spark.application):
             return pods
+        asked = {f"roles.{name}.ports": role.ports for name, role in spec.roles.items()}
+        for field, value in (asked | {"upload": spec.upload, "secrets": spec.secrets}).items():
+            if value:
+                raise CannotRun.at(
+                    field, "The Spark operator makes this job's pods, and cannot give them this."
+                )
         application = manifests.application_spec(spec, self._settings, origin.pod_allow)
         self._check(application, pods.details["namespace"])
         notes = list(pods.notes)

@@ -1,0 +1,48 @@
+from pydantic import RootModel
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from api.base import Endpoint, Paging, answer, operation, page_of
+from control.reruns import rerun_failures
+from jobs import models
+from jobs.access import Viewer
+from jobs.describe import describe_job
+from jobs.sweeps import cancel_sweep, describe_sweep, describe_sweeps
+from muster.specs import replies
+
+
+class NewJobs(RootModel[list[replies.Job]]):
+    pass
+
+
+class Sweeps(Endpoint):
+    @operation("list_sweeps", page_of(replies.Sweep), query=Paging)
+    def get(self, request: Request) -> Response:
+        """Everyone's sweeps, newest first."""
+        ids = models.Sweep.objects.order_by("-pk").values_list("pk", flat=True)
+        return self.page(
+            ids, self.query(Paging), lambda page: map(describe_sweeps(list(page)).__getitem__, page)
+        )
+
+
+class Sweep(Endpoint):
+    @operation("get_sweep", replies.Sweep)
+    def get(self, request: Request, sweep_id: int) -> Response:
+        """Its progress. Its jobs are at jobs/?sweep=ID."""
+        return answer(describe_sweep(sweep_id))
+
+
+class Cancel(Endpoint):
+    @operation("cancel_sweep", replies.Sweep)
+    def post(self, request: Request, sweep_id: int) -> Response:
+        """Cancel all its unfinished jobs. Safe to repeat."""
+        cancel_sweep(sweep_id, Viewer(self.user))
+        return answer(describe_sweep(sweep_id))
+
+
+class Rerun(Endpoint):
+    @operation("rerun_sweep", NewJobs)
+    def post(self, request: Request, sweep_id: int) -> Response:
+        """For its owner: a new job for each that has failed and was not yet rerun."""
+        viewer = Viewer(self.user)
+        return answer([describe_job(job, viewer) for job in rerun_failures(sweep_id, self.user)])

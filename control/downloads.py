@@ -1,0 +1,33 @@
+"""A stream of bytes as a response that a browser saves, and never shows."""
+
+from collections.abc import AsyncIterator, Generator, Iterator
+
+from asgiref.sync import sync_to_async
+from django.http import StreamingHttpResponse
+from django.utils.http import content_disposition_header
+
+from muster.specs.document import printable
+
+
+def download(
+    pieces: Iterator[bytes], name: str, kind: str = "application/octet-stream"
+) -> StreamingHttpResponse:
+    # A refusal comes with the first piece, while it can still be the answer.
+    first = next(pieces, b"")
+    headers = {
+        "Content-Disposition": content_disposition_header(True, printable(name)),
+        "Content-Security-Policy": "sandbox; default-src 'none'",
+        "Cache-Control": "private, no-store",
+    }
+    return StreamingHttpResponse(_one_by_one(first, pieces), content_type=kind, headers=headers)
+
+
+async def _one_by_one(piece: bytes | None, rest: Iterator[bytes]) -> AsyncIterator[bytes]:
+    """Django would read all of a plain iterator into memory before it sent any."""
+    try:
+        while piece is not None:
+            yield piece
+            piece = await sync_to_async(lambda: next(rest, None))()
+    finally:
+        if isinstance(rest, Generator):
+            await sync_to_async(rest.close)()

@@ -1,0 +1,83 @@
+"""All that a submitter is handed to start an attempt."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+
+from django.db import transaction
+from django.utils.crypto import salted_hmac
+
+from accounts.sealing import seal, unseal
+from accounts.secrets import reveal_secrets
+from jobs.models import Attempt, Job, PrivateEnvironment, Task
+from jobs.uploads.serving import code_for
+from muster.specs import frameworks
+from muster.specs.errors import Refusal
+from muster.specs.launch import Gang, Home, Launch, Member
+from muster.submitters.protocol import Refused, Submitter
+
+
+def render_launch(attempt: Attempt, tasks: Sequence[Task], submitter: Submitter) -> Launch:
+    job = attempt.job
+    gang = Gang(
+        key=attempt.key,
+        job_id=job.pk,
+        attempt=attempt.number,
+        members=[_member(task, job) for task in tasks],
+        secret=salted_hmac("gang", attempt.key, algorithm="sha256").hexdigest(),
+        renumbers_devices=submitter.picks_devices,
+    )
+    ports = submitter.ports(gang, job.details) if any(one.ports for one in gang.members) else {}
+    for task in tasks if ports else ():
+        task.ports = {name: asdict(port) for name, port in ports.get(task.name, {}).items()}
+    Task.objects.bulk_update([task for task in tasks if task.ports], ["ports"], batch_size=100)
+    if job.spec.upload and not job.upload:
+        raise Refused("Its uploaded folder is no longer stored.")
+    return replace(
+        frameworks.render(job.spec, gang, submitter.addresses(gang), ports),
+        details=job.details,
+        home=job.home,
+        inputs=_inputs(job),
+        code=code_for(attempt, job.upload) if job.upload else None,
+    )
+
+
+def _member(task: Task, job: Job) -> Member:
+    return Member(
+        role=task.role,
+        index=task.index,
+        node=task.node.name,
+        size=task.size,
+        devices=task.devices,
+        run=task.run,
+        ports=job.spec.roles[task.role].ports or (),
+    )
+
+
+def _inputs(job: Job) -> dict[str, Home]:
+    """Anyone may wait for another's job, but not read what it wrote."""
+    own = Job.objects.filter(owner=job.owner_id, cluster=job.cluster_id).select_related("owner")
+    earlier = own.defer("document", "details").in_bulk(job.spec.after or ()).values()
+    names = {one: re.sub(r"[^A-Za-z0-9_.-]+|^\.", "_", one.name) for one in earlier}
+    uses = Counter(names.values())
+    return {name if uses[name] == 1 else f"{name}@{one.pk}": one.home for one, name in names.items()}
+
+
+def private_variables(attempt: Attempt) -> dict[str, str]:
+    private = PrivateEnvironment.objects.filter(job=attempt.job).first()
+    return (private.variables if private else {}) | (_secrets(attempt) if attempt.job.spec.secrets else {})
+
+
+@transaction.atomic
+def _secrets(attempt: Attempt) -> dict[str, str]:
+    """An attempt keeps the values that it began with, so that its restarts agree and its log stays masked."""
+    job, row = attempt.job, Attempt.objects.filter(pk=attempt.pk)
+    if kept := unseal(job.owner_id, row.values_list("sealed_secrets", flat=True).get()):
+        return dict(kept)
+    try:
+        values = reveal_secrets(job.owner, job.spec.secrets or ())
+    except Refusal as refusal:
+        raise Refused(str(refusal)) from None
+    row.filter(cleaned=False).update(sealed_secrets=seal(job.owner_id, values))
+    return values

@@ -1,0 +1,53 @@
+"""Running a sweep's failed points again, as new jobs of the same sweep."""
+
+from django.db import transaction
+
+import bus
+from accounts.models import User
+from accounts.sealing import unseal
+from control.admission import Admission
+from control.storing import new_job, save_jobs
+from control.submit import was_outdated
+from control.tailoring import save_classes
+from jobs.models import Job, Sweep
+from jobs.states import State
+from jobs.sweeps import RERUNNABLE_FOR, current_jobs, find_sweep
+from jobs.transitions import Reason, record
+from muster.specs.errors import Conflict, Forbidden
+
+
+def rerun_failures(sweep_id: int, user: User) -> list[Job]:
+    """A repeat finds nothing left to rerun. They are checked as new jobs are."""
+    if (sweep := find_sweep(sweep_id)).owner != user:
+        raise Forbidden.at("", f"Only its owner, {sweep.owner.username}, may rerun the jobs of {sweep}.")
+    failures = current_jobs(sweep).filter(state=State.FAILED)
+    while failed := list(failures.all()):
+        admission = Admission(user)
+        documents = [job.document | _in_place(sweep, job) for job in failed]
+        admitted = admission.examine_all(documents, must_fit=True)
+        with transaction.atomic():
+            if was_outdated(admission.world) or failures.filter(
+                pk__in=[job.pk for job in failed]
+            ).count() < len(failed):
+                continue
+            classes = save_classes(one.job_class for one in admitted)
+            made = [
+                [new_job(one, classes[one.job_class.digest], sweep, old.name, old.point)]
+                for one, old in zip(admitted, failed, strict=True)
+            ]
+            jobs = save_jobs(admitted, made, user)
+            Job.objects.filter(pk__in=[job.pk for job in failed]).update(superseded=True)
+            for old, new in zip(failed, jobs, strict=True):
+                record(old, "rerun", Reason(f"Rerun as job {new.pk}."), actor=user)
+            bus.nudge(bus.Work.SCHEDULE)
+            return jobs
+    return []
+
+
+def _in_place(sweep: Sweep, job: Job) -> dict[str, object]:
+    if not sweep.in_place:
+        return {}
+    if (env := unseal(sweep.owner_id, sweep.sealed_in_place)) is None:
+        message = f"It ran with its caller's variables, which are kept for {RERUNNABLE_FOR.days} days."
+        raise Conflict.at("", f"{message} Start it again with `muster run`.")
+    return {"in_place": {"machine": job.cluster.machine, "env": env}}

@@ -1,0 +1,77 @@
+"""Queued jobs that do not ask for room yet: they wait for earlier jobs, or for their turn in a sweep."""
+
+from collections.abc import Sequence
+
+from django.db.models import Count, Exists, F, OuterRef, Q, QuerySet
+
+import bus
+from jobs.models import Dependency, Job, Sweep
+from jobs.states import FINISHED, UNFINISHED, Gate, Move, State
+from jobs.transitions import Reason, transition_all
+from muster.specs.replies import Blocker
+from muster.specs.wording import name_jobs
+
+
+def dependency_blocker(awaited: Sequence[int]) -> Blocker:
+    verb = "has" if len(awaited) == 1 else "have"
+    message = f"It starts once {name_jobs(awaited)} {verb} succeeded." if awaited else "Its turn has come."
+    return Blocker(kind=Gate.DEPENDENCY.value, message=message, jobs=list(awaited))
+
+
+def turn_blocker(most: int) -> Blocker:
+    message = f"It waits for its turn: its sweep has max_parallel: {most:,}."
+    return Blocker(kind=Gate.MAX_PARALLEL.value, message=message)
+
+
+def _settled() -> QuerySet[Dependency]:
+    return Dependency.objects.filter(Q(on__state__in=FINISHED) | Q(job__state__in=FINISHED))
+
+
+def _at(gate: Gate) -> QuerySet[Job]:
+    # The first condition is that of the index.
+    return Job.objects.exclude(gate="").filter(gate=gate)
+
+
+def _free_turns() -> dict[int, int]:
+    waiting = _at(Gate.MAX_PARALLEL).filter(held_by=None).values("sweep")
+    taken = Count("jobs", filter=Q(jobs__gate="", jobs__state__in=UNFINISHED))
+    sweeps = Sweep.objects.filter(pk__in=waiting).annotate(free=F("max_parallel") - taken)
+    return dict(sweeps.filter(free__gt=0).values_list("pk", "free"))
+
+
+def has_news() -> bool:
+    """A pass that has nothing to do here must not take the write lock for it."""
+    return _settled().exists() or bool(_free_turns())
+
+
+def advance() -> None:
+    """Call it in a transaction."""
+    while _cancel_those_let_down():
+        pass
+    _settled().delete()
+    ready = _at(Gate.DEPENDENCY).exclude(Exists(Dependency.objects.filter(job=OuterRef("pk"))))
+    ready.filter(sweep__max_parallel__isnull=False).update(gate=Gate.MAX_PARALLEL)
+    ready.update(gate="")
+    give_turns()
+    bus.broadcast(bus.JOBS, bus.WAITING)
+
+
+def give_turns() -> None:
+    for sweep_id, free in _free_turns().items():
+        line = _at(Gate.MAX_PARALLEL).filter(sweep=sweep_id, held_by=None).order_by("pk")
+        Job.objects.filter(pk__in=list(line.values_list("pk", flat=True)[:free])).update(gate="")
+
+
+def _cancel_those_let_down() -> bool:
+    broken = Dependency.objects.filter(job__state=State.QUEUED, on__state__in=(State.FAILED, State.CANCELLED))
+    causes = {
+        job: cause for job, *cause in broken.order_by("-on").values_list("job", "on", "on__name", "on__state")
+    }
+    jobs = []
+    for job in Job.objects.filter(pk__in=broken.values("job")).order_by("pk"):
+        earlier, name, state = causes[job.pk]
+        ended = "failed" if state == State.FAILED else "was cancelled"
+        reason = Reason(f"Cancelled: it was to run after job {earlier} ({name}), which {ended}.")
+        jobs.append((job, reason))
+    transition_all(jobs, Move.CANCEL)
+    return bool(jobs)

@@ -1,0 +1,86 @@
+"""Looking at a sweep as one thing, and cancelling it as one."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from datetime import datetime, timedelta
+
+from django.db import transaction
+from django.db.models import Count, Max, Q, QuerySet
+from django.utils import timezone
+
+from jobs import attempts
+from jobs.access import Viewer, all_jobs
+from jobs.models import Job, Sweep
+from jobs.states import FINISHED, PLACED, UNFINISHED, State
+from muster.specs import replies
+from muster.specs.errors import NotFound
+
+RERUNNABLE_FOR = timedelta(days=30)
+
+
+def find_sweep(sweep_id: int) -> Sweep:
+    if sweep := Sweep.objects.select_related("owner").filter(pk=sweep_id).first():
+        return sweep
+    raise NotFound.at("", f"There is no sweep {sweep_id}.")
+
+
+def current_jobs(sweep: Sweep) -> QuerySet[Job]:
+    return all_jobs().filter(sweep=sweep, superseded=False).order_by("pk")
+
+
+def describe_sweeps(ids: Collection[int]) -> dict[int, replies.Sweep]:
+    if not ids:
+        return {}
+    counts: defaultdict[int, dict[str, int]] = defaultdict(dict)
+    ends: defaultdict[int, list[datetime]] = defaultdict(list)
+    started: set[int] = set()
+    rows = Job.objects.filter(sweep__in=ids, superseded=False).values_list("sweep", "state")
+    for key, state, count, tried, last in rows.annotate(
+        Count("pk"), Max("attempt_count"), Max("finished_at")
+    ):
+        counts[key][state] = count
+        ends[key] += [last] if last else []
+        started |= {key} if tried else set()
+    return {
+        sweep.pk: replies.Sweep(
+            id=sweep.pk,
+            name=sweep.name,
+            owner=sweep.owner.username,
+            state=(state := _state_of(counts[sweep.pk], sweep.pk in started)),
+            size=sum(counts[sweep.pk].values()),
+            states={one: counts[sweep.pk][one] for one in reversed(State.values) if one in counts[sweep.pk]},
+            max_parallel=sweep.max_parallel,
+            submitted_at=sweep.submitted_at,
+            finished_at=max(ends[sweep.pk], default=None) if state in FINISHED else None,
+        )
+        for sweep in Sweep.objects.filter(pk__in=ids).select_related("owner").defer("sealed_in_place")
+    }
+
+
+def describe_sweep(sweep_id: int) -> replies.Sweep:
+    return describe_sweeps([find_sweep(sweep_id).pk])[sweep_id]
+
+
+def _state_of(counts: Collection[str], started: bool) -> str:
+    if any(state in counts for state in UNFINISHED):
+        return State.RUNNING if started else State.QUEUED
+    return next((state for state in (State.FAILED, State.CANCELLED) if state in counts), State.SUCCEEDED)
+
+
+@transaction.atomic
+def cancel_sweep(sweep_id: int, viewer: Viewer) -> None:
+    """All of it, or nothing. Safe to repeat."""
+    jobs = list(current_jobs(find_sweep(sweep_id)).defer("document"))
+    if forbidden := next((job for job in jobs if not viewer.manages(job)), None):
+        viewer.managed_job(forbidden.pk, to="cancel")
+    for job in sorted((job for job in jobs if job.state in UNFINISHED), key=lambda job: job.state in PLACED):
+        attempts.cancel(attempts.lock_job(job.pk), viewer.user)
+
+
+def forget_unneeded_environments() -> None:
+    """A caller's variables are kept only while a failure could be rerun with them."""
+    recent = Q(finished_at__gt=timezone.now() - RERUNNABLE_FOR)
+    needing = Job.objects.filter(Q(state__in=UNFINISHED) | Q(recent, state=State.FAILED, superseded=False))
+    kept = Sweep.objects.exclude(sealed_in_place="")
+    if (unneeded := kept.exclude(pk__in=needing.filter(sweep__in=kept).values("sweep"))).exists():
+        unneeded.update(sealed_in_place="")

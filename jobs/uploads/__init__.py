@@ -1,0 +1,1 @@
+"""Folders that people send with their jobs."""

@@ -1,0 +1,35 @@
+"""What the shell offers after Tab. A server that is away offers nothing."""
+
+from collections.abc import Callable, Iterable
+from itertools import islice
+
+from muster.client import Client, ClientError
+from muster.specs.document import printable
+from muster.specs.errors import Refusal
+
+MOST_OFFERED = 30
+PATIENCE_SECONDS = 2
+
+Offers = list[tuple[str, str]]
+
+
+def _offers(ask: Callable[[Client], Iterable[tuple[object, str]]], typed: str) -> Offers:
+    try:
+        with Client(timeout=PATIENCE_SECONDS) as client:
+            listed = ((str(value), printable(about)) for value, about in islice(ask(client), 1000))
+            return list(islice((one for one in listed if one[0].startswith(typed)), MOST_OFFERED))
+    except (ClientError, Refusal):
+        return []
+
+
+def job_ids(incomplete: str) -> Offers:
+    """Names are left out: a shell might run what is in them."""
+    return _offers(
+        lambda client: ((j.id, j.state) for j in client.jobs(owner=client.me().username)), incomplete
+    )
+
+
+def queue_paths(incomplete: str) -> Offers:
+    return _offers(
+        lambda client: ((q.path.removeprefix("root."), "") for q in client.queues() if q.leaf), incomplete
+    )

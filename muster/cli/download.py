@@ -1,0 +1,33 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.filesize import decimal
+
+from muster.cli.output import AsJson, JobId, connect, print_json, print_table, tell
+from muster.cli.transfers import fetch_outputs
+from muster.specs.document import printable
+from muster.specs.wording import count_files
+
+
+def download(
+    job_id: JobId,
+    folder: Annotated[Path | None, typer.Argument(metavar="[DIR]", help="By default, job-ID.")] = None,
+    only_list: Annotated[bool, typer.Option("--list", help="List the files, and fetch none.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Fetch the files that a job has written to MUSTER_OUTPUT. They replace files of the same name."""
+    folder = folder or Path(f"job-{job_id}")
+    with connect() as client:
+        listed, saved = (
+            (client.outputs(job_id), []) if only_list else ([], fetch_outputs(client, job_id, folder))
+        )
+    if as_json:
+        print_json(listed or [printable(str(path)) for path in saved])
+    elif listed:
+        rows = ([decimal(one.size), f"{one.modified_at.astimezone():%F %T}", one.path] for one in listed)
+        print_table(["SIZE", "CHANGED", "NAME"], rows)
+    elif saved:
+        print(f"Saved {count_files(len(saved))} in {folder}.")
+    else:
+        tell(f"Job {job_id} has written nothing to the folder that its MUSTER_OUTPUT names.")

@@ -1,0 +1,78 @@
+"""What `muster run` and `muster shell` share: their flags, and errors in terms of those."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from muster.cli.completing import queue_paths
+from muster.client import ApiError
+from muster.specs.errors import Malformed, Problem
+from muster.specs.machine import machine_id
+
+Gpus = Annotated[str | None, typer.Option(metavar="N", help="GPUs for each worker.")]
+GpuModels = Annotated[list[str] | None, typer.Option(help="Such as A100. Repeat it to allow several.")]
+Cpus = Annotated[str | None, typer.Option(metavar="N", help="Cores for each worker.")]
+Memory = Annotated[str | None, typer.Option(help="For each worker, such as 16Gi.")]
+Queue = Annotated[str | None, typer.Option(autocompletion=queue_paths)]
+TimeLimit = Annotated[str | None, typer.Option(help="The time limit, such as 2h.")]
+Secrets = Annotated[list[str] | None, typer.Option(metavar="NAME", help="One of yours, as a variable.")]
+Ports = Annotated[list[str] | None, typer.Option(metavar="NAME", help="A free port, in MUSTER_PORT_NAME.")]
+
+_FLAGS = {
+    "replicas": "--workers",
+    "resources.gpu": "--gpu",
+    "resources.cpu": "--cpu",
+    "resources.memory": "--memory",
+    "gpu_model": "--gpu-model",
+    "time_limit": "--time",
+    "secrets": "--secret",
+    "ports": "--port",
+    "sweep.max_parallel": "--max-parallel",
+    "in_place": "",
+    "upload": "",
+    "roles": "",
+} | {
+    key: f"--{key}"
+    for key in ("name", "framework", "priority", "retries", "preemption", "after", "sweep", "env", "image")
+}
+
+
+def role_of(
+    gpu: str | None, gpu_model: list[str] | None, cpu: str | None, memory: str | None, ports: list[str] | None
+) -> dict[str, Any]:
+    resources = {key: value for key, value in {"gpu": gpu, "cpu": cpu, "memory": memory}.items() if value}
+    return {"resources": resources, "gpu_model": gpu_model or None, "ports": ports or None}
+
+
+def in_place(account: str | None = None) -> dict[str, Any]:
+    """Without Muster's own settings, the token among them, and without what a document cannot carry."""
+    env = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("MUSTER_")
+        and re.fullmatch(r"[^=\s]+", name)
+        and not re.search("[\ud800-\udfff]", name + value)
+    }
+    return {"workdir": str(Path.cwd()), "in_place": {"machine": machine_id(), "env": env, "account": account}}
+
+
+@contextmanager
+def errors_by_flag() -> Iterator[None]:
+    try:
+        yield
+    except ApiError as error:
+        if not error.errors or error.status == 401:
+            raise
+        raise Malformed(
+            *dict.fromkeys(Problem(_flag_for(e.field), e.message) for e in error.errors)
+        ) from None
+
+
+def _flag_for(field: str) -> str:
+    key = re.sub(r"^roles\.\w+\.|\[.*", "", field)
+    return _FLAGS.get(key, _FLAGS.get(key.partition(".")[0], field))

@@ -1,0 +1,56 @@
+import time
+from typing import Annotated
+
+import typer
+
+from muster.cli.output import AsJson, connect, print_json, tell
+from muster.client import Client
+from muster.specs.durations import format_duration
+
+TEST_SECONDS = 30
+
+
+def notify(
+    email: Annotated[str | None, typer.Option(metavar="ADDRESS", help="'' turns it off.")] = None,
+    webhook: Annotated[
+        str | None, typer.Option(metavar="URL", help="Such as Slack's. '' turns it off.")
+    ] = None,
+    on: Annotated[
+        str | None, typer.Option(help="A comma list of started, ended, preempted and idle.")
+    ] = None,
+    long_wait: Annotated[str | None, typer.Option(help="A start is news after this, such as 5m.")] = None,
+    test: Annotated[bool, typer.Option("--test", help="Send a test, and say whether it arrived.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show or change what you hear of, and where. The pages always have it."""
+    kinds = None if on is None else on.lower().replace(",", " ").split()
+    given = {"email": email, "webhook": webhook, "kinds": kinds, "long_wait": long_wait}
+    with connect() as client:
+        now = client.notification_settings({key: value for key, value in given.items() if value is not None})
+        if as_json:
+            print_json(now)
+        else:
+            print(f"Email: {now.email or 'off'}")
+            print("Webhook:", now.webhook_host or "off")
+            if now.signing_key:
+                print(f"Its calls are signed with {now.signing_key}")
+            print(
+                f"On: {', '.join(now.kinds) or 'nothing'}. A long wait is {format_duration(now.long_wait)}."
+            )
+        if test:
+            problems = _test(client)
+            tell(*problems or ["The test was delivered."])
+            raise typer.Exit(int(bool(problems)))
+
+
+def _test(client: Client) -> list[str]:
+    sent, deadline = client.test_notifications(), time.monotonic() + TEST_SECONDS
+    while len(sent.problems) < len(sent.pending):
+        if time.monotonic() > deadline:
+            return [
+                *sent.problems,
+                f"It has not gone out in {TEST_SECONDS} seconds, and is still being tried.",
+            ]
+        time.sleep(0.25)
+        sent = next(one for one in client.notifications() if one.id == sent.id)
+    return sent.problems

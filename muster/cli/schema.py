@@ -1,0 +1,20 @@
+from contextlib import suppress
+from typing import Annotated, Literal
+
+import typer
+
+from muster.cli.output import print_json
+from muster.specs.schemas import clusters_schema, job_schema, queues_schema
+from muster.submitters.registry import BrokenPlugin, installed_names, load_submitter
+
+
+def schema(document: Annotated[Literal["job", "queues", "clusters"], typer.Argument()] = "job") -> None:
+    """Print a document's JSON Schema, with which editors check and complete it. It needs no server."""
+    if document != "clusters":
+        print_json(job_schema() if document == "job" else queues_schema())
+        return
+    models = {}
+    for name in sorted(installed_names()):
+        with suppress(BrokenPlugin):
+            models[name] = load_submitter(name).settings_model
+    print_json(clusters_schema(models))

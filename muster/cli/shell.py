@@ -1,0 +1,138 @@
+"""`muster shell`: a job whose one task is the caller's own shell."""
+
+import secrets
+import signal
+import socket
+import sys
+import threading
+from contextlib import suppress
+from datetime import UTC, datetime
+
+import typer
+
+from muster.cli import flags, shell_task
+from muster.cli.follow import WaitReporter
+from muster.cli.output import connect, port_lines, status_line, tell
+from muster.cli.terminal import lend_terminal
+from muster.client import Client, ClientError
+from muster.client.client import POLL_SECONDS
+from muster.specs.document import printable
+from muster.specs.durations import format_duration
+from muster.specs.errors import CannotRun
+from muster.specs.machine import machine_id, own_name
+from muster.specs.replies import Job
+from muster.specs.wording import describe_amounts
+
+GRACE_SECONDS = 5
+WARNING_SECONDS = 300
+WATCH_SECONDS = 15
+
+
+def shell(
+    gpu: flags.Gpus = "1",
+    gpu_model: flags.GpuModels = None,
+    time: flags.TimeLimit = None,
+    queue: flags.Queue = None,
+    cluster: str | None = None,
+    cpu: flags.Cpus = None,
+    memory: flags.Memory = None,
+    secret: flags.Secrets = None,
+    port: flags.Ports = None,
+    name: str = "shell",
+) -> None:
+    """Wait your turn, and open your shell with its devices set. For the machine of a local cluster.
+
+    They are freed when you exit, when the time is up, or when your terminal is gone.
+    """
+    address = secrets.token_hex(16)
+    document = {
+        "name": name,
+        "queue": queue,
+        "cluster": cluster,
+        "command": [sys.executable, "-P", "-m", shell_task.__name__, address],
+        "secrets": secret or None,
+        "time_limit": time,
+        "grace": GRACE_SECONDS,
+        "roles": {"shell": flags.role_of(gpu, gpu_model, cpu, memory, port)},
+    }
+    for ending in (signal.SIGHUP, signal.SIGTERM):
+        signal.signal(ending, lambda number, _: sys.exit(128 + number))
+    with connect() as client:
+        if all(found.machine != machine_id() for found in client.clusters()):
+            raise CannotRun.at(
+                "", "No cluster runs tasks on this machine. Log in to one that does, with ssh."
+            )
+        with shell_task.new_socket() as listener:
+            listener.bind(shell_task.address_of(address))
+            listener.listen()
+            with flags.errors_by_flag():
+                job = client.submit(document | flags.in_place(own_name()))
+            code = None
+            try:
+                code = _hold(client, job, listener)
+            finally:
+                # A terminal that closes can say so twice, and the second must not cut this short.
+                signal.signal(signal.SIGHUP, signal.SIG_IGN)
+                _end(client, job.id, by_itself=code is not None)
+    raise typer.Exit(1 if code is None else code)
+
+
+def _hold(client: Client, job: Job, listener: socket.socket) -> int | None:
+    tell(*job.notes)
+    waits = WaitReporter(client)
+    while not (task := _caller(listener)):
+        if (job := client.patiently(client.job, job.id, explain=False)).finished:
+            return None
+        waits.report(job)
+    job, closed = client.patiently(client.job, job.id, explain=False), threading.Event()
+    until = f"for {format_duration(job.time_limit)}, or until" if job.time_limit else "until"
+    tell(
+        f"Job {job.id}: this shell has {describe_amounts(job.resources)} {until} you exit.", *port_lines(job)
+    )
+    threading.Thread(target=_warn, args=[client, job.id, closed], daemon=True).start()
+    with task:
+        try:
+            return lend_terminal(task)
+        finally:
+            closed.set()
+
+
+def _caller(listener: socket.socket) -> socket.socket | None:
+    listener.settimeout(POLL_SECONDS)
+    with suppress(TimeoutError):
+        if shell_task.is_own(peer := listener.accept()[0]):
+            return peer
+        peer.close()
+    return None
+
+
+def _warn(client: Client, job_id: int, closed: threading.Event) -> None:
+    warned = set()
+    while not closed.wait(WATCH_SECONDS):
+        with suppress(ClientError, OSError):
+            for kind, words in warnings_for(client.job(job_id, explain=False), datetime.now(UTC)).items():
+                if kind not in warned:
+                    warned.add(kind)
+                    print(f"\r\n[muster] {printable(words)}\r", file=sys.stderr, flush=True)
+
+
+def warnings_for(job: Job, now: datetime) -> dict[str, str]:
+    """By what each is about, so that it is given once."""
+    warnings = (
+        {f"idle {job.idle.since}": f"{job.reason} `muster extend {job.id}` keeps it."} if job.idle else {}
+    )
+    if job.time_limit and job.started_at:
+        left = job.time_limit - (now - job.started_at).total_seconds()
+        if 1 <= left <= min(WARNING_SECONDS, job.time_limit / 2):
+            warnings[f"limit {job.time_limit}"] = f"This shell ends in {format_duration(round(left))}."
+    return warnings
+
+
+def _end(client: Client, job_id: int, *, by_itself: bool) -> None:
+    """One that was preempted must not wait for a terminal again. One that is ending keeps its outcome."""
+    with suppress(ClientError, TimeoutError):
+        if not by_itself:
+            client.cancel(job_id)
+        job = client.wait(job_id, timeout=2 * GRACE_SECONDS)
+        with suppress(OSError):
+            tell(f"Job {job.id} has ended, and its devices are free." if by_itself else status_line(job))

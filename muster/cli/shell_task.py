@@ -1,0 +1,77 @@
+"""The task of `muster shell`. It runs the caller's shell on the terminal that their CLI hands over.
+
+So the shell is under a supervisor as any task is, and what it starts ends with the job.
+"""
+
+import json
+import os
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from functools import partial
+
+LONGEST_MESSAGE = 128 * 1024
+HANG_UP_SECONDS = 2
+
+
+def address_of(name: str) -> str:
+    """It is no file, so it leaves nothing behind and works across private /tmp folders."""
+    return f"\0muster-shell-{name}"
+
+
+def new_socket() -> socket.socket:
+    return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+
+
+def is_own(peer: socket.socket) -> bool:
+    """Anyone on the machine can use such an address, so each end checks the other."""
+    credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
+    return bool(struct.unpack("iII", credentials)[1] == os.getuid())
+
+
+def _start_shell(cli: socket.socket) -> subprocess.Popen[bytes]:
+    message, files, _, _ = socket.recv_fds(cli, LONGEST_MESSAGE, 3)
+    asked = json.loads(message)
+    env = asked["env"] | dict(os.environ)
+    if len(files) == 1:
+        shell = subprocess.Popen([asked["shell"]], env=env, preexec_fn=partial(os.login_tty, files[0]))
+    else:
+        shell = subprocess.Popen([asked["shell"]], env=env, stdin=files[0], stdout=files[1], stderr=files[2])
+    for file in files:
+        os.close(file)
+    return shell
+
+
+def main(name: str) -> None:
+    cli = new_socket()
+    if cli.connect_ex(address_of(name)) or not is_own(cli):
+        sys.exit("The terminal that asked for this shell is gone.")
+    shell, stopped = _start_shell(cli), threading.Event()
+
+    def hang_up(*_: object) -> None:
+        # An interactive shell ignores SIGTERM.
+        stopped.set()
+        shell.send_signal(signal.SIGHUP)
+        (timer := threading.Timer(HANG_UP_SECONDS, shell.kill)).daemon = True
+        timer.start()
+
+    def watch_the_cli() -> None:
+        with suppress(OSError):
+            cli.recv(1)
+        hang_up()
+
+    signal.signal(signal.SIGTERM, hang_up)
+    threading.Thread(target=watch_the_cli, daemon=True).start()
+    print("The shell is open. What it shows goes to its terminal, and is not kept.", flush=True)
+    code = shell.wait()
+    if not stopped.is_set():
+        with suppress(OSError):
+            cli.send(str(code if code >= 0 else 128 - code).encode())
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

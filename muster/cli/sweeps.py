@@ -1,0 +1,104 @@
+"""`muster sweep`: the jobs of one grid, together."""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from muster.cli.follow import WaitReporter
+from muster.cli.output import AsJson, connect, print_json, print_table, status_line, tell
+from muster.cli.transfers import fetch_outputs
+from muster.client import Client
+from muster.specs.replies import JobSummary, Sweep
+from muster.specs.spreadsheets import csv_of
+from muster.specs.sweeps import describe_point
+from muster.specs.wording import count_files, describe_progress, name_jobs
+
+POLL_SECONDS = 0.5
+INDEX = "runs.csv"
+
+SweepId = Annotated[int, typer.Argument(metavar="SWEEP", min=1)]
+sweep = typer.Typer(help="Start one with `muster run --sweep`, or with `sweep` in a job file.")
+
+
+def _line(found: Sweep) -> str:
+    return f"Sweep {found.id} ({found.name}): {describe_progress(found)}"
+
+
+def _runs(client: Client, sweep_id: int) -> list[JobSummary]:
+    return sorted((job for job in client.jobs(sweep=sweep_id) if not job.superseded), key=lambda job: job.id)
+
+
+def follow_sweep(client: Client, sweep_id: int) -> Sweep:
+    said, waits = "", WaitReporter(client)
+    while True:
+        if (line := _line(now := client.patiently(client.sweep, sweep_id))) != said:
+            tell(said := line)
+        if now.finished_at:
+            break
+        if now.state == "queued":
+            waits.report(client.patiently(_runs, client, sweep_id)[0])
+        time.sleep(POLL_SECONDS)
+    if failed := [job for job in _runs(client, sweep_id) if job.state == "failed"]:
+        tell(*map(status_line, failed[:5]), f"To run the failures again: muster sweep rerun {sweep_id}")
+    return now
+
+
+@sweep.command()
+def show(sweep_id: SweepId, as_json: AsJson = False) -> None:
+    """Show its progress, and each job with its values."""
+    with connect() as client:
+        found = client.sweep(sweep_id)
+        if as_json:
+            print_json(found)
+            return
+        print(_line(found))
+        rows = ([j.id, j.state, describe_point(j.point or {}), j.reason] for j in _runs(client, sweep_id))
+        print_table(["ID", "STATE", "VALUES", "REASON"], rows)
+
+
+@sweep.command()
+def wait(sweep_id: SweepId, as_json: AsJson = False) -> None:
+    """Wait until all its jobs have finished. Exits with 0 if all succeeded."""
+    with connect() as client:
+        ended = follow_sweep(client, sweep_id)
+    if as_json:
+        print_json(ended)
+    raise typer.Exit(int(ended.state != "succeeded"))
+
+
+@sweep.command()
+def cancel(sweep_id: SweepId, as_json: AsJson = False) -> None:
+    """Cancel all its unfinished jobs."""
+    with connect() as client:
+        found = client.cancel_sweep(sweep_id)
+    print_json(found) if as_json else print(_line(found))
+
+
+@sweep.command()
+def rerun(sweep_id: SweepId, as_json: AsJson = False) -> None:
+    """Run its failed jobs again, as new jobs."""
+    with connect() as client:
+        jobs = client.rerun_sweep(sweep_id)
+    if as_json:
+        print_json(jobs)
+    else:
+        print(f"Submitted {name_jobs([job.id for job in jobs])}." if jobs else "None of its jobs has failed.")
+
+
+@sweep.command()
+def download(
+    sweep_id: SweepId,
+    folder: Annotated[Path | None, typer.Argument(metavar="[DIR]", help="By default, sweep-ID.")] = None,
+) -> None:
+    """Fetch each job's outputs into DIR/JOB. DIR/runs.csv has the values of each."""
+    folder = folder or Path(f"sweep-{sweep_id}")
+    with connect() as client:
+        runs = _runs(client, client.sweep(sweep_id).id)
+        count = sum(len(fetch_outputs(client, job.id, folder / str(job.id))) for job in runs)
+    rows = [["job", "state", *(runs[0].point or {})]]
+    rows += ([str(job.id), job.state, *(job.point or {}).values()] for job in runs)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / INDEX).write_text(csv_of(rows), "utf-8", newline="")
+    print(f"Saved {count_files(count)} of {len(runs):,} jobs in {folder}. {INDEX} has the values of each.")

@@ -1,0 +1,68 @@
+"""Lending the caller's terminal to the shell that `shell_task.py` runs."""
+
+import json
+import os
+import select
+import shutil
+import signal
+import socket
+import termios
+import threading
+import tty
+from contextlib import suppress
+
+_IN, _OUT, _ERRORS = 0, 1, 2
+_PIECE = 65536
+
+
+def lend_terminal(task: socket.socket) -> int | None:
+    """The shell's exit code, or None if it was ended for it."""
+    settings = {name: value for name, value in os.environ.items() if name.startswith("MUSTER_")}
+    shell = shutil.which(os.environ.get("SHELL", "")) or "/bin/sh"
+    message = json.dumps({"shell": shell, "env": settings}).encode()
+    if os.isatty(_IN) and os.isatty(_OUT):
+        _relay(task, message)
+    else:
+        socket.send_fds(task, [message], [_IN, _OUT, _ERRORS])
+    with suppress(OSError, ValueError):
+        return int(task.recv(16))
+    return None
+
+
+def _relay(task: socket.socket, message: bytes) -> None:
+    """Job control needs a terminal that belongs to the shell's own session, so it gets a new one."""
+    ours, theirs = os.openpty()
+    mode = termios.tcgetattr(_IN)
+
+    def copy_size(*_: object) -> None:
+        with suppress(termios.error):
+            termios.tcsetwinsize(ours, termios.tcgetwinsize(_IN))
+
+    def copy_keys() -> None:
+        with suppress(OSError):
+            while keys := os.read(_IN, _PIECE):
+                _write(ours, keys)
+        with suppress(OSError):
+            task.shutdown(socket.SHUT_WR)
+
+    termios.tcsetattr(theirs, termios.TCSANOW, mode)
+    copy_size()
+    signal.signal(signal.SIGWINCH, copy_size)
+    socket.send_fds(task, [message], [theirs])
+    os.close(theirs)
+    tty.setraw(_IN, termios.TCSANOW)
+    try:
+        threading.Thread(target=copy_keys, daemon=True).start()
+        with suppress(OSError):
+            while ours in select.select([ours, task.fileno()], [], [])[0] and (
+                shown := os.read(ours, _PIECE)
+            ):
+                _write(_OUT, shown)
+    finally:
+        with suppress(termios.error):
+            termios.tcsetattr(_IN, termios.TCSADRAIN, mode)
+
+
+def _write(file: int, data: bytes) -> None:
+    while data:
+        data = data[os.write(file, data) :]

@@ -1,0 +1,54 @@
+"""Sending a folder and fetching outputs, with a bar for whoever is watching."""
+
+import sys
+from functools import partial
+from pathlib import Path
+
+from rich.console import Console
+from rich.filesize import decimal
+from rich.progress import (
+    BarColumn,
+    DownloadColumn,
+    Progress,
+    TextColumn,
+    TimeRemainingColumn,
+    TransferSpeedColumn,
+)
+
+from muster.cli.output import tell
+from muster.client import Client
+from muster.specs.errors import Refusal
+from muster.specs.wording import count_files
+
+
+def _bar() -> Progress:
+    columns = (BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn())
+    return Progress(
+        TextColumn("{task.description}"),
+        *columns,
+        console=Console(stderr=True),
+        transient=True,
+        disable=not sys.stderr.isatty(),
+    )
+
+
+def send_folder(client: Client, folder: Path) -> str:
+    """The upload's id."""
+    try:
+        with _bar() as bar:
+            task = bar.add_task("Uploading", total=None)
+            upload = client.upload(
+                folder, progress=lambda sent, size: bar.update(task, completed=sent, total=size)
+            )
+    except Refusal as refusal:
+        refusal.add_note(f"In {folder.resolve()}:")
+        raise
+    new = f"{decimal(upload.new_size)} was new" if upload.new_size else "nothing was new"
+    tell(f"Uploaded {count_files(upload.files)} ({decimal(upload.size)}), of which {new}.")
+    return upload.id
+
+
+def fetch_outputs(client: Client, job_id: int, folder: Path) -> list[Path]:
+    with _bar() as bar:
+        task = bar.add_task(f"Job {job_id}", total=None)
+        return client.download(job_id, folder, on_bytes=partial(bar.advance, task))

@@ -1,0 +1,131 @@
+"""The HTTP side of the client: one request, one list, and waiting for a server that is away."""
+
+import json
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from math import inf
+from typing import Any, Self, TypeVar
+
+import httpx
+
+from muster.client.discovery import find_server
+from muster.client.errors import ApiError, ClientError, Unavailable
+from muster.specs import replies
+from muster.specs.document import Document
+
+Reply = TypeVar("Reply", bound=replies.Reply)
+Result = TypeVar("Result")
+
+_LOOPBACK = ("127.0.0.1", "localhost", "::1")
+_PROXY_ERRORS = (502, 503, 504)
+
+
+class Connection:
+    def __init__(
+        self, url: str | None = None, token: str | None = None, *, timeout: float = 60, patience: float = 600
+    ) -> None:
+        self.url, token = find_server(url, token)
+        self.patience = patience
+        self.on_outage: Callable[[Unavailable], None] = lambda error: None
+        try:
+            base = httpx.URL(f"{self.url}/api/v1/")
+        except httpx.InvalidURL as error:
+            raise ClientError(f"{self.url!r} is not a URL: {error}.") from None
+        self._http = httpx.Client(
+            base_url=base,
+            headers={"Authorization": f"Bearer {token}"},
+            timeout=timeout,
+            # A proxy from the environment could not reach this machine's loopback, and would get the token.
+            trust_env=base.host not in _LOOPBACK,
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._http.close()
+
+    def patiently(self, read: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
+        """Call a method that only reads, again and again while the server is away."""
+        return self._until(inf, lambda: read(*args, **kwargs))
+
+    def _until(self, deadline: float, read: Callable[[], Result]) -> Result:
+        give_up, told = min(time.monotonic() + self.patience, deadline), False
+        while True:
+            try:
+                return read()
+            except Unavailable as error:
+                if time.monotonic() >= give_up:
+                    raise
+                if not told:
+                    told = True
+                    self.on_outage(error)
+                time.sleep(1)
+
+    def _list(self, item: type[Reply], route: str, **query: object) -> Iterator[Reply]:
+        page = 1
+        while page:
+            reply = self._call("GET", route, query=query | {"page": page, "page_size": 1000})
+            yield from map(item.model_validate, reply["results"])
+            page = page + 1 if reply["next"] else 0
+
+    def _call(
+        self,
+        method: str,
+        route: str,
+        body: object = None,
+        *,
+        query: Mapping[str, Any] | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> Any:
+        content = None if body is None else json.dumps(body, default=_as_data, separators=(",", ":"))
+        params = {key: value for key, value in (query or {}).items() if value is not None}
+        headers = {"Content-Type": "application/json", **(headers or {})}
+        with self._reaching():
+            return _content_of(
+                self._http.request(method, route, content=content, params=params, headers=headers)
+            )
+
+    def _send(self, route: str, pieces: Iterable[bytes], size: int) -> Any:
+        headers = {"Content-Type": "application/gzip", "Content-Length": str(size)}
+        with self._reaching():
+            return _content_of(self._http.post(route, content=pieces, headers=headers, timeout=self.patience))
+
+    def _fetch(self, route: str) -> Iterator[bytes]:
+        with self._reaching(), self._http.stream("GET", route) as response:
+            if not response.is_success:
+                response.read()
+                _content_of(response)
+            yield from response.iter_bytes()
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except httpx.TransportError as error:
+            raise Unavailable(f"Cannot reach Muster at {self.url}: {str(error).rstrip('.')}.") from error
+
+
+def _as_data(value: object) -> object:
+    if isinstance(value, Document):
+        return value.as_data()
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(f"A document cannot hold a {type(value).__name__}.")
+
+
+def _content_of(response: httpx.Response) -> Any:
+    status = response.status_code
+    if status in _PROXY_ERRORS:
+        raise Unavailable(f"Muster is not answering at {response.url}: status {status}.")
+    try:
+        if response.is_success:
+            return None if status == httpx.codes.NO_CONTENT else response.json()
+        error = replies.Error.model_validate_json(response.content)
+    except ValueError:
+        raise ApiError(status, f"{response.url} did not answer as Muster does (status {status}).") from None
+    raise ApiError(status, error.detail, error.errors)

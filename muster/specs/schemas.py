@@ -1,0 +1,107 @@
+"""The documents as JSON Schemas for editors, which judge what people type and not what Muster stores."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pydantic import BaseModel, create_model
+from pydantic.json_schema import GenerateJsonSchema
+
+from muster.specs.clusters import ClusterSpec
+from muster.specs.frameworks import FRAMEWORKS
+from muster.specs.job import JobSpec
+from muster.specs.queues import QueuesDocument
+
+Schema = dict[str, Any]
+
+_ANY_SCALAR = ["string", "number", "boolean"]
+_HINTS = {
+    "name": "Everyone who is signed in sees it.",
+    "queue": "A leaf queue. root. is optional.",
+    "command": "A string runs under sh -c. A list runs as it is.",
+    "env": "Variables. Values stay as they are typed.",
+    "secrets": "Names of your secrets, each given to the tasks as a variable.",
+    "workdir": "Absolute, or starting with ~/. By default, a fresh folder.",
+    "upload": "The id of an uploaded folder to run in. `muster apply --upload` fills it in.",
+    "time_limit": "For each attempt, such as 2h. A short limit lets a job start sooner.",
+    "retries": "New attempts of the whole gang after its own failure.",
+    "grace": "Between SIGTERM and SIGKILL.",
+    "within": "A node label, such as rack. All tasks go on nodes with one value of it.",
+    "after": "Jobs that have to succeed first: ids, or names in this file.",
+    "sweep": "One job for each point of the grid, with its values as variables.",
+    "roles": "Each role's name, with its tasks' number and size.",
+    "resources": "Such as {cpu: 4, memory: 16Gi, gpu: 1}.",
+    "ports": "Names. Each task gets a free port for each, in MUSTER_PORT_NAME.",
+    "guaranteed": "What the queue can always get back.",
+    "max": "The most that the queue and those below it may use.",
+    "user_max": "The most for each user, over the whole subtree.",
+}
+
+
+class _AsTyped(GenerateJsonSchema):
+    def str_schema(self, schema: Any) -> Schema:
+        return {"type": _ANY_SCALAR}
+
+    def function_before_schema(self, schema: Any) -> Schema:
+        inner = super().function_before_schema(schema)
+        # Those that stand before a list let one item do for it.
+        return {"anyOf": [inner, inner["items"]]} if "items" in inner else inner
+
+    def dict_schema(self, schema: Any) -> Schema:
+        found = super().dict_schema(schema)
+        found.pop("propertyNames", None)
+        return found
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+def _finished(schema: Schema, title: str) -> Schema:
+    for model in _models(schema):
+        for key, field in model["properties"].items():
+            field.update({"description": _HINTS[key]} if key in _HINTS else {})
+    return {"$schema": _AsTyped.schema_dialect, **schema, "title": title}
+
+
+def _models(schema: Schema) -> Iterator[Schema]:
+    return (one for one in (schema, *schema.get("$defs", {}).values()) if "properties" in one)
+
+
+def job_schema() -> Schema:
+    """One job, or a list of them."""
+    job = JobSpec.model_json_schema(schema_generator=_AsTyped)
+    definitions = job.pop("$defs") | {"JobSpec": job}
+    del job["properties"]["in_place"], definitions["InPlace"]
+    job["properties"]["framework"] |= {"examples": list(FRAMEWORKS)}
+    # A role may be only a name.
+    definitions["RoleSpec"]["type"] = ["object", "null"]
+    one = {"$ref": "#/$defs/JobSpec"}
+    either = {"if": {"type": "array"}, "then": {"items": one}, "else": one}
+    return _finished({"$defs": definitions, **either}, "A Muster job")
+
+
+def queues_schema() -> Schema:
+    return _finished(QueuesDocument.model_json_schema(schema_generator=_AsTyped), "Muster's queues")
+
+
+def clusters_schema(submitters: Mapping[str, type[ClusterSpec]]) -> Schema:
+    """Each cluster has the keys of its submitter."""
+    fields: dict[str, Any] = {name: (keys, ...) for name, keys in submitters.items()}
+    model: type[BaseModel] = create_model("Submitters", **fields)
+    each = model.model_json_schema(schema_generator=_AsTyped)
+    cluster = {
+        "type": "object",
+        "required": ["name", "submitter"],
+        "properties": {"submitter": {"enum": list(submitters)}},
+        "allOf": [
+            {"if": {"properties": {"submitter": {"const": name}}, "required": ["submitter"]}, "then": keys}
+            for name, keys in each["properties"].items()
+        ],
+    }
+    document = {
+        "$defs": each["$defs"],
+        "type": "object",
+        "required": ["clusters"],
+        "additionalProperties": False,
+        "properties": {"clusters": {"type": "array", "minItems": 1, "items": cluster}},
+    }
+    return _finished(document, "Muster's clusters")

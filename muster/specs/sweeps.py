@@ -1,0 +1,59 @@
+"""A job document that stands for one job at each point of a grid."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import product
+from math import prod
+from typing import Annotated
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from muster.specs.document import Document
+from muster.specs.errors import quoted
+from muster.specs.fields import PositiveCount, Text, VariableName
+
+Point = dict[str, str]
+
+
+def _listed(values: object) -> object:
+    if isinstance(values, str) and "," in values:
+        raise ValueError('Put [ ] around several values, as in [a, b]. One value with a comma is ["a,b"].')
+    return [values] if isinstance(values, str | int | float) else values
+
+
+def _distinct(values: list[str]) -> list[str]:
+    [(value, uses)] = Counter(values).most_common(1)
+    if uses > 1:
+        raise ValueError(f"{quoted(value)} is given twice. To repeat a run, sweep over a SEED too.")
+    return values
+
+
+_Values = Annotated[list[Text], Field(min_length=1), BeforeValidator(_listed), AfterValidator(_distinct)]
+
+
+class SweepSpec(Document):
+    grid: Annotated[dict[VariableName, _Values], Field(min_length=1, max_length=100)]
+    max_parallel: PositiveCount | None = None
+
+    @classmethod
+    def explain_unknown_key(cls, key: str) -> str:
+        if key.isupper():
+            return f"Unknown key. Variables go under grid, as grid: {{{key[:60]}: [...]}}."
+        return super().explain_unknown_key(key)
+
+    @property
+    def size(self) -> int:
+        return prod(map(len, self.grid.values()))
+
+    def points(self) -> Iterator[Point]:
+        """The last variable changes fastest."""
+        return (dict(zip(self.grid, values, strict=True)) for values in product(*self.grid.values()))
+
+
+def name_in_sweep(name: str, position: int) -> str:
+    """Without the point's values, since everyone sees names."""
+    return f"{name[:190]}-{position}"
+
+
+def describe_point(point: Point) -> str:
+    return ", ".join(f"{name}={value}" for name, value in point.items())

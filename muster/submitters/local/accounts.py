@@ -1,0 +1,61 @@
+"""Which Unix account runs a job's tasks, and where its folder is."""
+
+import os
+import pwd
+from dataclasses import dataclass
+from pathlib import Path
+
+from muster.specs.errors import Forbidden, quoted
+from muster.specs.launch import Home
+
+
+@dataclass(frozen=True)
+class ServersAccount:
+    work_dir: Path
+
+    name = ""
+    """Nobody has to be asked."""
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return {}
+
+    def home_of(self, home: Home) -> Path:
+        return self.work_dir / str(home.job_id)
+
+    def expand(self, path: str) -> Path:
+        return Path(path).expanduser()
+
+
+@dataclass(frozen=True)
+class OwnersAccount:
+    entry: pwd.struct_passwd
+    job_folders: str
+
+    @property
+    def name(self) -> str:
+        return self.entry.pw_name
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return {"HOME": self.entry.pw_dir, "USER": self.name, "LOGNAME": self.name}
+
+    def home_of(self, home: Home) -> Path:
+        return self.expand(self.job_folders.replace("{user}", self.name)) / home.label
+
+    def expand(self, path: str) -> Path:
+        return Path(self.entry.pw_dir + path[1:] if path.startswith("~") else path)
+
+
+def owners_account(name: str, job_folders: str) -> OwnersAccount:
+    """Raises `Forbidden`."""
+    if not name:
+        advice = "An admin can give them one: muster user add NAME --unix ACCOUNT"
+        raise Forbidden.at("", f"This cluster runs tasks as their owner, who has no Unix account. {advice}")
+    try:
+        entry = pwd.getpwnam(name)
+    except KeyError:
+        raise Forbidden.at("", f"The cluster's machine has no Unix account {quoted(name)}.") from None
+    if entry.pw_uid in (0, os.getuid()):
+        raise Forbidden.at("", f"No task runs as {name}, because that account can read the server's files.")
+    return OwnersAccount(entry, job_folders)

@@ -1,0 +1,55 @@
+"""A job's own folder: its output, its inputs, and a fresh folder for each task of each attempt."""
+
+import os
+import shutil
+import tarfile
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+from muster.specs.archives import UPLOADED_AT
+
+OUTPUT = "output"
+INPUTS = "inputs"
+
+
+def make_home(home: Path, inputs: dict[str, str]) -> None:
+    """Every task of the job does this, at the same time."""
+    home.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    home.mkdir(mode=0o700, exist_ok=True)
+    # In a folder that all may write to, such as /scratch, a colleague could have made it first.
+    if os.getuid() and home.stat().st_uid != os.getuid():
+        raise PermissionError(0, "it belongs to someone else", str(home))
+    (home / OUTPUT).mkdir(exist_ok=True)
+    if inputs:
+        (home / INPUTS).mkdir(exist_ok=True)
+    for name, folder in inputs.items():
+        with suppress(FileExistsError, FileNotFoundError):
+            if any(Path(folder).iterdir()):
+                (home / INPUTS / name).symlink_to(folder)
+
+
+def unpack(code: IO[bytes], folder: Path) -> None:
+    with tarfile.open(fileobj=code, mode="r|") as archive:
+        # The server wrote this stream from paths that it had checked.
+        archive.extraction_filter = lambda member, _: member
+        for member in archive:
+            archive.extract(member, folder)
+            if member.issym():
+                os.utime(folder / member.name, (UPLOADED_AT, UPLOADED_AT), follow_symlinks=False)
+
+
+def tidy(home: Path, attempt: int, last: bool) -> None:
+    """Whatever a task wrote is its owner's, and stays."""
+    for parent, _, _ in os.walk(home / str(attempt), topdown=False):
+        with suppress(OSError):
+            for entry in (folder := Path(parent)).iterdir():
+                unchanged = entry.lstat().st_mtime == UPLOADED_AT and (entry.is_symlink() or entry.is_file())
+                if unchanged or (folder.name == "__pycache__" and entry.suffix == ".pyc"):
+                    entry.unlink()
+            folder.rmdir()
+    if last:
+        shutil.rmtree(home / INPUTS, ignore_errors=True)
+        with suppress(OSError):
+            (home / OUTPUT).rmdir()
+            home.rmdir()

@@ -1,0 +1,106 @@
+"""Acting as a job's owner, by asking `deputy.py` through sudo."""
+
+import json
+import os
+import shutil
+import subprocess
+import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from functools import partial
+from io import BytesIO
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO, Any
+
+from muster.specs.archives import PIECE
+from muster.specs.errors import Conflict, NotFound
+from muster.submitters.local.pipes import readable
+from muster.submitters.local.spawning import NotStarted
+from muster.submitters.outputs import OutputFile, OutputFolder
+
+DEPUTY = Path(sysconfig.get_path("scripts"), "muster-as-owner")
+ANSWER_SECONDS = 45
+
+
+def ask(account: str, errand: str, *, code: IO[bytes] | None = None, log: int = -1, **details: Any) -> Any:
+    """Raises a `Refusal`, or `NotStarted`. A task that it starts writes to `log`."""
+    with _asking(account, {"do": errand, **details}, code, log) as (result, _):
+        return result
+
+
+@contextmanager
+def _asking(
+    account: str, request: dict[str, Any], code: IO[bytes] | None = None, log: int = -1
+) -> Iterator[tuple[Any, subprocess.Popen[bytes]]]:
+    failure = f"Muster cannot act as the Unix account {account}"
+    with TemporaryFile() if log < 0 else BytesIO() as errors:
+        try:
+            # Nothing goes in arguments, which everyone on the machine can read.
+            deputy = subprocess.Popen(
+                ["sudo", "--non-interactive", f"--user={account}", "--", DEPUTY],
+                cwd="/",
+                env={"PATH": f"/usr/local/bin:{os.defpath}"},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=errors if log < 0 else log,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise Conflict.at("", f"{failure}, because sudo does not run: {error.strerror}.") from None
+        assert deputy.stdin is not None
+        assert deputy.stdout is not None
+        try:
+            with suppress(BrokenPipeError), deputy.stdin:
+                deputy.stdin.write(json.dumps(request).encode() + b"\n")
+                if code:
+                    shutil.copyfileobj(code, deputy.stdin)
+            # A task that is being started must not be lost sight of, however slow its disk is.
+            if log < 0 and not readable(deputy.stdout.fileno(), ANSWER_SECONDS):
+                raise Conflict.at("", f"{failure}: there was no answer in {ANSWER_SECONDS} seconds.")
+            if not (line := deputy.stdout.readline()):
+                errors.seek(0)
+                why = errors.read().decode(errors="replace").strip().rpartition("\n")[2] or "sudo refused"
+                raise Conflict.at(
+                    "", f"{failure} ({why}). An admin has to check its group and the sudo rule."
+                )
+            yield _result_of(json.loads(line)), deputy
+        finally:
+            deputy.stdout.close()
+            with suppress(subprocess.TimeoutExpired):
+                deputy.wait(ANSWER_SECONDS if log >= 0 else 1)
+
+
+def _result_of(answer: dict[str, Any]) -> Any:
+    if "not_started" in answer:
+        raise NotStarted(*answer["not_started"])
+    if "refused" in answer:
+        raise (NotFound if answer.get("status") == NotFound.status else Conflict).at("", answer["refused"])
+    return answer["result"]
+
+
+@dataclass(frozen=True)
+class OwnersOutputs:
+    """The server has no right to read them itself."""
+
+    account: str
+    folder: OutputFolder
+
+    def files(self, most: int) -> list[OutputFile]:
+        listed = ask(self.account, "outputs", folder=asdict(self.folder), method="files", arguments=[most])
+        return [OutputFile(*one) for one in listed]
+
+    def read(self, path: str) -> Iterator[bytes]:
+        return self._stream("read", path)
+
+    def archive(self) -> Iterator[bytes]:
+        return self._stream("archive")
+
+    def _stream(self, method: str, *arguments: str) -> Iterator[bytes]:
+        request = {"do": "outputs", "folder": asdict(self.folder), "method": method, "arguments": arguments}
+        with _asking(self.account, request) as (_, deputy):
+            assert deputy.stdout is not None
+            yield from iter(partial(deputy.stdout.read, PIECE), b"")
+            if deputy.wait():
+                raise OSError(f"The outputs of {self.account} could not be read to their end.")

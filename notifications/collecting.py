@@ -1,0 +1,88 @@
+"""Which events of a job are news to its owner, and in what words."""
+
+from collections.abc import Sequence
+
+from django.db.models import Q
+from django.utils import timezone
+
+import bus
+from jobs.models import Event, Job
+from jobs.states import FINISHED, Move, Outcome
+from jobs.sweeps import describe_sweep
+from muster.specs.durations import format_duration
+from muster.specs.wording import describe_progress
+from notifications.models import Delivery, Kind, Notification, Preferences
+
+_ENDS = {Move.SUCCEED: "succeeded", Move.FAIL: "failed", Move.CANCEL: "was cancelled"}
+_NEWS = Q(kind__in=[Move.START, "idle", *_ENDS]) | Q(kind=Move.REQUEUE, cause=Outcome.PREEMPTED)
+
+
+def collect(after: int, until: int) -> None:
+    """For the events between two ids. Call it in a transaction."""
+    events = Event.objects.filter(_NEWS, pk__gt=after, pk__lte=until, job__owner__is_active=True)
+    listed = list(events.select_related("job").defer("job__document", "job__details"))
+    wishes = Preferences.objects.in_bulk({event.job.owner_id for event in listed})
+    # Of a sweep's many ends, only the last can be that of the whole.
+    last_ends = {event.job.sweep_id: event for event in listed if event.kind in _ENDS}
+    notifications = []
+    for event in listed:
+        if event.kind in _ENDS and event.job.sweep_id and last_ends[event.job.sweep_id] is not event:
+            continue
+        wish = wishes.get(event.job.owner_id) or Preferences()
+        if (news := _news(event, wish)) and news.kind not in wish.muted:
+            news.user_id = event.job.owner_id
+            notifications.append(news)
+    post(notifications)
+
+
+def post(notifications: Sequence[Notification]) -> None:
+    if not notifications:
+        return
+    Notification.objects.bulk_create(notifications)
+    wishes = Preferences.objects.in_bulk(users := {one.user_id for one in notifications})
+    deliveries = Delivery.objects.bulk_create(
+        Delivery(notification=one, channel=channel, due_at=timezone.now())
+        for one in notifications
+        for channel in (wishes[one.user_id].channels if one.user_id in wishes else ())
+    )
+    bus.broadcast(*map(bus.inbox_topic, users))
+    if deliveries:
+        bus.nudge(bus.Work.DELIVER)
+
+
+def _news(event: Event, wish: Preferences) -> Notification | None:
+    """The words are the public ones: a webhook's channel is seldom its owner's alone."""
+    job, title = event.job, f"Job {event.job_id} ({event.job.name})"
+    if event.kind == Move.START:
+        return _start(event, title, wish.long_wait)
+    if event.kind == Move.REQUEUE:
+        return Notification(job=job, kind=Kind.PREEMPTED, text=f"{title} is queued again. {event.message}")
+    if event.kind not in _ENDS:
+        return Notification(job=job, kind=Kind.IDLE, text=f"{title} is idle. {event.message}")
+    if event.kind == Move.CANCEL and job.events.filter(actor=job.owner_id, kind__in=(Move.STOP, Move.CANCEL)):
+        return None
+    if job.sweep_id:
+        return _end_of_sweep(job.sweep_id)
+    return Notification(job=job, kind=Kind.ENDED, text=f"{title} {_ENDS[Move(event.kind)]}. {event.message}")
+
+
+def _start(event: Event, title: str, long_wait: float) -> Notification | None:
+    job = event.job
+    if (event.at - job.submitted_at).total_seconds() < long_wait:
+        return None
+    queued = job.events.filter(kind__in=(Move.SUBMIT, Move.REQUEUE), pk__lt=event.pk).latest("pk")
+    # The rest of a sweep waits for the sweep itself.
+    follows = job.sweep_id and Job.objects.filter(sweep=job.sweep_id, started_at__lt=job.started_at).exists()
+    if (waited := (event.at - queued.at).total_seconds()) < long_wait or follows:
+        return None
+    text = f"{title} has started, after waiting {format_duration(round(waited))}."
+    return Notification(job=job, kind=Kind.STARTED, text=text)
+
+
+def _end_of_sweep(sweep_id: int) -> Notification | None:
+    if (sweep := describe_sweep(sweep_id)).state not in FINISHED:
+        return None
+    if Notification.objects.filter(sweep=sweep_id, at__gte=sweep.finished_at).exists():
+        return None
+    text = f"Sweep {sweep.id} ({sweep.name}) has ended. {describe_progress(sweep)}"
+    return Notification(sweep_id=sweep_id, kind=Kind.ENDED, text=text)

@@ -1,0 +1,79 @@
+"""What a user wants to hear of, and where."""
+
+from typing import Annotated, Literal
+
+import httpx
+from django.conf import settings
+from django.core.exceptions import ValidationError
+from django.core.validators import validate_email
+from django.db import transaction
+from pydantic import BeforeValidator, Field
+
+from accounts.models import User
+from accounts.sealing import seal, unseal
+from muster.specs import replies
+from muster.specs.document import Document
+from muster.specs.errors import Conflict, Malformed, quoted
+from muster.specs.fields import Duration, Text, at_most_characters, one_or_many
+from notifications.channels import Webhook, allowed_url, new_signing_key
+from notifications.models import Kind, Preferences
+
+_Target = Annotated[Text, at_most_characters(2000)]
+_Kinds = Annotated[list[Literal["started", "ended", "preempted", "idle"]], BeforeValidator(one_or_many)]
+
+
+class NotificationChanges(Document):
+    email: _Target | None = Field(None, description="Empty text turns it off.")
+    webhook: _Target | None = Field(None, description="Empty text turns it off.", repr=False)
+    kinds: _Kinds | None = None
+    long_wait: Duration | None = None
+
+
+def preferences_of(user: User) -> Preferences:
+    return Preferences.objects.filter(user=user).first() or Preferences(user=user)
+
+
+def webhook_of(wish: Preferences) -> Webhook | None:
+    return Webhook(*stored) if (stored := unseal(wish.user_id, wish.sealed_webhook)) else None
+
+
+def describe_preferences(wish: Preferences) -> replies.NotificationSettings:
+    webhook = webhook_of(wish)
+    return replies.NotificationSettings(
+        email=wish.email or None,
+        webhook_host=httpx.URL(webhook.url).netloc.decode() if webhook else None,
+        signing_key=webhook.key if webhook else None,
+        kinds=[kind for kind in Kind.values if kind not in wish.muted],
+        long_wait=wish.long_wait,
+    )
+
+
+@transaction.atomic
+def change_preferences(user: User, changes: NotificationChanges) -> Preferences:
+    wish = preferences_of(user)
+    if changes.email is not None and changes.email.strip() != wish.email:
+        wish.email = _checked_address(changes.email.strip())
+    if changes.webhook is not None:
+        url, before = changes.webhook.strip(), webhook_of(wish)
+        key = before.key if before else new_signing_key()
+        wish.sealed_webhook = seal(user.pk, Webhook(str(allowed_url(url)), key)) if url else ""
+    if changes.kinds is not None:
+        wish.muted = [kind for kind in Kind.values if kind not in changes.kinds]
+    if changes.long_wait is not None:
+        wish.long_wait = changes.long_wait
+    wish.save()
+    return wish
+
+
+def _checked_address(address: str) -> str:
+    if not address:
+        return ""
+    if not settings.MUSTER_SENDS_EMAIL:
+        raise Conflict.at("email", "This server sends no email. An admin can set MUSTER_SMTP_URL.")
+    try:
+        validate_email(address)
+    except ValidationError:
+        raise Malformed.at(
+            "email", f"{quoted(address)} is not one address, such as ada@example.com."
+        ) from None
+    return address

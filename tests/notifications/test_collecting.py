@@ -1,0 +1,63 @@
+from control import notifying, tasks
+from control.models import Digest
+from tests.documents import job
+
+
+def news(pool, caller=None):
+    pool.settle()
+    notifying.notify()
+    return [one["text"] for one in reversed((caller or pool.admin).get("notifications/")["results"])]
+
+
+def test_an_end_is_told_once_to_its_owner_alone_and_without_the_error_text(pool):
+    ada = pool.user("ada")
+    job_id = ada.submit(job("echo KeyError: private; exit 3", name="fit"))
+    assert news(pool, ada) == news(pool, ada) == [f"Job {job_id} (fit) failed. worker-0 exited with code 3."]
+    assert news(pool) == []
+
+
+def test_a_start_is_news_only_after_a_long_wait(clock, pool):
+    pool.admin.ok("PATCH", "notifications/settings/", {"kinds": "started"})
+    ids = [pool.admin.submit(job(f"sleep {seconds}", replicas=2, gpu=4)) for seconds in (200, 200, 200)]
+    for _ in range(3):
+        pool.settle()
+        clock.advance(201)
+    assert news(pool) == [f"Job {ids[2]} (job) has started, after waiting 6m 42s."]
+
+
+def test_a_preemption_and_an_idle_flag_are_told(clock, pool):
+    pool.queues({"name": "default", "preempt_lower_priority": True, "idle_timeout": "2m"})
+    victim = pool.run(job(replicas=2, gpu=4), "running")["id"]
+    idler = pool.run(job(gpu=1, priority=1, env={"SIMULATED_UTILIZATION": 0}), "running")["id"]
+    pool.sample_for(clock, 3)
+    preempted, idle = news(pool)
+    assert preempted.startswith(f"Job {victim} (job) is queued again. Preempted for job {idler}")
+    assert idle.startswith(f"Job {idler} (job) is idle. ")
+
+
+def test_nobody_is_told_of_their_own_cancel(pool):
+    ada = pool.user("ada")
+    running, by_admin = ada.submit(job()), ada.submit(job())
+    pool.settle()
+    ada.cancel(running), ada.cancel(ada.submit(job())), pool.admin.cancel(by_admin)
+    assert news(pool, ada) == [f"Job {by_admin} (job) was cancelled. Cancelled by admin."]
+
+
+def test_a_sweep_ends_once_and_again_after_a_rerun(pool, monkeypatch):
+    monkeypatch.setattr(notifying, "EVENTS_PER_COMMIT", 3)
+    jobs = pool.admin.ok("POST", "jobs/", job("exit 1", sweep={"grid": {"A": [1, 2, 3]}, "max_parallel": 2}))
+    ended = f"Sweep {jobs[0]['sweep']} (job) has ended. 3 of 3 done: 3 failed."
+    assert [news(pool) for _ in range(6)][-1] == [ended]
+    pool.admin.ok("POST", f"sweeps/{jobs[0]['sweep']}/rerun/")
+    assert [news(pool) for _ in range(6)][-1] == [ended] * 2
+
+
+def test_an_upgrade_does_not_announce_the_past_and_old_news_goes(clock, pool):
+    pool.run(job("true"))
+    Digest.objects.filter(name="notified").delete()
+    notifying.begin_with_the_present()
+    latest = pool.run(job("true"))["id"]
+    assert news(pool) == [f"Job {latest} (job) succeeded. worker-0 exited with code 0."]
+    clock.advance("31d")
+    tasks.audit.run()
+    assert news(pool) == []
