@@ -6,6 +6,6 @@ import shutil
 from pathlib import Path
 
 models = Path(os.environ["MUSTER_INPUTS"]).glob("*/model.json")
-best = min(models, key=lambda path: json.loads(path.read_text())["loss"])
+loss, best = min((json.loads(path.read_text())["loss"], path) for path in models)
 shutil.copy(best, os.environ["MUSTER_OUTPUT"])
-print(f"The best is {best.parent.name}: {best.read_text()}")
+print(f"The best is {best.parent.name}, with a loss of {loss:.4f}.")

@@ -21,6 +21,6 @@ while model["step"] < STEPS:
     model |= {"step": model["step"] + 1, "loss": sum(error**2 for _, error in errors) / len(points)}
     if model["step"] % 50 == 0:
         # A job can be stopped at any moment, so a checkpoint replaces the last one whole.
-        (draft := output / "model.draft").write_text(json.dumps(model))
+        (draft := output / "model.draft").write_text(json.dumps(model) + "\n")
         draft.replace(checkpoint)
         print(f"step {model['step']}: loss {model['loss']:.4f}")

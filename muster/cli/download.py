@@ -5,7 +5,7 @@ import typer
 from rich.filesize import decimal
 
 from muster.cli.output import AsJson, JobId, connect, print_json, print_table, tell
-from muster.cli.transfers import fetch_outputs
+from muster.cli.transfers import fetch_outputs, saving_in
 from muster.specs.document import printable
 from muster.specs.wording import count_files
 
@@ -17,8 +17,7 @@ def download(
     as_json: AsJson = False,
 ) -> None:
     """Fetch the files that a job has written to MUSTER_OUTPUT. They replace files of the same name."""
-    folder = folder or Path(f"job-{job_id}")
-    with connect() as client:
+    with connect() as client, saving_in(folder, f"job-{job_id}") as folder:
         listed, saved = (
             (client.outputs(job_id), []) if only_list else ([], fetch_outputs(client, job_id, folder))
         )

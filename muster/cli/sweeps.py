@@ -8,7 +8,7 @@ import typer
 
 from muster.cli.follow import WaitReporter
 from muster.cli.output import AsJson, connect, print_json, print_table, status_line, tell
-from muster.cli.transfers import fetch_outputs
+from muster.cli.transfers import fetch_outputs, saving_in
 from muster.client import Client
 from muster.specs.replies import JobSummary, Sweep
 from muster.specs.spreadsheets import csv_of
@@ -31,10 +31,11 @@ def _runs(client: Client, sweep_id: int) -> list[JobSummary]:
 
 
 def follow_sweep(client: Client, sweep_id: int) -> Sweep:
-    said, waits = "", WaitReporter(client)
+    said, waits = None, WaitReporter(client)
     while True:
-        if (line := _line(now := client.patiently(client.sweep, sweep_id))) != said:
-            tell(said := line)
+        now = client.patiently(client.sweep, sweep_id)
+        if said != (said := (now.state, now.done)):
+            tell(_line(now))
         if now.finished_at:
             break
         if now.state == "queued":
@@ -93,12 +94,11 @@ def download(
     folder: Annotated[Path | None, typer.Argument(metavar="[DIR]", help="By default, sweep-ID.")] = None,
 ) -> None:
     """Fetch each job's outputs into DIR/JOB. DIR/runs.csv has the values of each."""
-    folder = folder or Path(f"sweep-{sweep_id}")
-    with connect() as client:
+    with connect() as client, saving_in(folder, f"sweep-{sweep_id}") as folder:
         runs = _runs(client, client.sweep(sweep_id).id)
         count = sum(len(fetch_outputs(client, job.id, folder / str(job.id))) for job in runs)
-    rows = [["job", "state", *(runs[0].point or {})]]
-    rows += ([str(job.id), job.state, *(job.point or {}).values()] for job in runs)
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / INDEX).write_text(csv_of(rows), "utf-8", newline="")
+        rows = [["job", "state", *(runs[0].point or {})]]
+        rows += ([str(job.id), job.state, *(job.point or {}).values()] for job in runs)
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / INDEX).write_text(csv_of(rows), "utf-8", newline="")
     print(f"Saved {count_files(count)} of {len(runs):,} jobs in {folder}. {INDEX} has the values of each.")

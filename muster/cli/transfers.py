@@ -1,6 +1,8 @@
 """Sending a folder and fetching outputs, with a bar for whoever is watching."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -52,3 +54,15 @@ def fetch_outputs(client: Client, job_id: int, folder: Path) -> list[Path]:
     with _bar() as bar:
         task = bar.add_task(f"Job {job_id}", total=None)
         return client.download(job_id, folder, on_bytes=partial(bar.advance, task))
+
+
+@contextmanager
+def saving_in(chosen: Path | None, default: str) -> Iterator[Path]:
+    """A folder that Muster makes is likely inside the project, and must not go up with its next run."""
+    folder = chosen or Path(default)
+    is_ours = not chosen and not folder.exists()
+    try:
+        yield folder
+    finally:
+        if is_ours and folder.is_dir():
+            (folder / ".musterignore").write_text("*\n")

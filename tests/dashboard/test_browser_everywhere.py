@@ -13,7 +13,7 @@ from tests.waiting import eventually
 pytestmark = pytest.mark.slow
 
 ALWAYS = ["/", "/jobs/", "/submit/", "/gpus/", "/queues/", "/queues/log/", "/usage/", "/health/", "/people/"]
-ALWAYS += ["/people/admin/", "/account/", "/queues/?add=root", "/nowhere/", "/jobs/999/"]
+ALWAYS += ["/people/admin/", "/account/", "/notifications/", "/queues/?add=root", "/nowhere/", "/jobs/999/"]
 WITH_JOBS = [
     "/jobs/1/",
     "/jobs/2/",
@@ -22,6 +22,7 @@ WITH_JOBS = [
     "/jobs/5/",
     "/jobs/cancel/?all=1",
     "/submit/?clone=1",
+    "/sweeps/1/",
 ]
 LONG = "a-very-long-name-" * 3
 SERIOUS = """axe.run().then(({violations}) => violations
@@ -55,6 +56,7 @@ def fill(server):
         server.reach(client.submit(document).id, state)
     eventually(lambda: client.job(3).idle)
     server.reach(client.submit(job(replicas=2, gpu=4)).id, "reserving")
+    client.submit_all(job(name=LONG, after=1, sweep={"grid": {"LR": [0.1, LONG], LONG: [1, 2]}}))
 
 
 @pytest.mark.timeout(600)

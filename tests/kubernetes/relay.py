@@ -1,4 +1,4 @@
-"""A way to the API server that a test can cut, or let go silent."""
+"""A way to a server that a test can cut, or let go silent."""
 
 import socket
 import threading
@@ -7,10 +7,10 @@ from urllib.parse import urlsplit
 
 
 class Relay:
-    def __init__(self, url):
+    def __init__(self, url, listener=None):
         self._target = urlsplit(url).hostname, urlsplit(url).port or 443
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.url = f"https://127.0.0.1:{self._listener.getsockname()[1]}"
+        self._listener = listener or socket.create_server(("127.0.0.1", 0))
+        self.url = None if listener else f"https://127.0.0.1:{self._listener.getsockname()[1]}"
         self._sockets, self._silenced, self._cut = [], set(), False
         threading.Thread(target=self._accept, daemon=True).start()
 

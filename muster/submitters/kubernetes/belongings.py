@@ -12,13 +12,14 @@ FETCH_TRIES = 20
 _TOKEN = "muster.token"
 
 # Its arguments are the URL and the checksum. BusyBox's wget does not check certificates.
+# Debian's build of it crashes on -T, so a stall is left to the start_timeout.
 # The task may run as any user, so all may write to its copy.
 _FETCH = f"""\
 trap 'exit 1' TERM
 cd {CODE_PATH} || exit
 archive=.$2.tar tries={FETCH_TRIES}
 who="Authorization: Bearer $(cat /muster/token/token)"
-until why=$(wget -q -T 30 -O "$archive" --header "$who" "$1" 2>&1 &&
+until why=$(wget -q -O "$archive" --header "$who" "$1" 2>&1 &&
     echo "$2  $archive" | sha256sum -c 2>&1); do
   tries=$((tries - 1))
   [ "$tries" -gt 0 ] || {{ echo "$1: $why"; exit 1; }}
