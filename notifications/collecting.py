@@ -63,7 +63,10 @@ def _news(event: Event, wish: Preferences) -> Notification | None:
         return None
     if job.sweep_id:
         return _end_of_sweep(job.sweep_id)
-    return Notification(job=job, kind=Kind.ENDED, text=f"{title} {_ENDS[Move(event.kind)]}. {event.message}")
+    text = f"{title} {_ENDS[Move(event.kind)]}. {event.message}".replace(
+        "cancelled. Cancelled", "cancelled", 1
+    )
+    return Notification(job=job, kind=Kind.ENDED, text=text)
 
 
 def _start(event: Event, title: str, long_wait: float) -> Notification | None:

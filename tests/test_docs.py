@@ -87,3 +87,11 @@ def test_the_worked_example_happens_as_told(clock, make_pool):
 def test_the_programs_run(shared_server, page, printed):
     program = [sys.executable, "-c", example(page, "python")]
     assert printed in subprocess.check_output(program, env=shared_server.env, text=True)
+
+
+def test_the_documents_for_sweeps_ports_and_files_are_accepted(local_pool):
+    documents = [*examples("sweeps.md", "yaml"), example("interactive.md", "yaml")]
+    sweep, pipeline, notebook = (local_pool.admin.ok("POST", "jobs/preview/", one) for one in documents)
+    assert [one["verdict"] for one in sweep].count("starts_now") == 4
+    assert [one["verdict"] for one in (*pipeline, notebook)] == ["starts_now", "waits", "starts_now"]
+    configure_clusters(parse_document(example("files.md", "yaml").encode(), Limits()))

@@ -7,6 +7,7 @@ from django.http import HttpRequest
 from django.urls import reverse
 from django.utils import timezone
 from django.utils.html import format_html
+from rich.filesize import decimal
 
 from muster.specs import wording
 from muster.specs.durations import format_duration
@@ -65,6 +66,9 @@ def used_of(node: Node, resource: str) -> str:
 @register.filter
 def progress(sweep: Sweep) -> str:
     return wording.describe_progress(sweep)
+
+
+register.filter("file_size", decimal)
 
 
 @register.filter

@@ -40,7 +40,7 @@ def test_nobody_is_told_of_their_own_cancel(pool):
     running, by_admin = ada.submit(job()), ada.submit(job())
     pool.settle()
     ada.cancel(running), ada.cancel(ada.submit(job())), pool.admin.cancel(by_admin)
-    assert news(pool, ada) == [f"Job {by_admin} (job) was cancelled. Cancelled by admin."]
+    assert news(pool, ada) == [f"Job {by_admin} (job) was cancelled by admin."]
 
 
 def test_a_sweep_ends_once_and_again_after_a_rerun(pool, monkeypatch):
