@@ -1,9 +1,11 @@
 """What `muster up` does once it holds its folder and its port. Import it after `django.setup()`."""
 
 import logging.config
+import os
+import re
 import socket
 import time
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 from django.conf import settings
@@ -60,6 +62,7 @@ def _run(
         print(f"Muster is up at {site}, with its data in {settings.MUSTER_DATA}")
         print(f"Sign in as {admin.username} with this one-time link:\n\n  {site}{sign_in_path(admin)}\n")
         print(last_words, flush=True)
+        _tell_systemd()
         with beside:
             web.run([listener])
 
@@ -69,3 +72,10 @@ def _await_first_reports() -> None:
     deadline = time.monotonic() + FIRST_REPORT_SECONDS
     while Cluster.objects.filter(active=True, state=ClusterState.UNKNOWN) and time.monotonic() < deadline:
         time.sleep(0.02)
+
+
+def _tell_systemd() -> None:
+    """So that `systemctl start` returns only once the CLI can find the server."""
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager, suppress(OSError):
+            manager.sendto(b"READY=1", re.sub("^@", "\0", address))

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -19,7 +20,7 @@ from tests.services import lacking
 from tests.stories.machine import REPOSITORY, Machine
 from tests.stories.terminal import Terminal
 from tests.submitters.support import is_running
-from tests.waiting import eventually
+from tests.waiting import PATIENCE, eventually
 
 pytestmark = pytest.mark.slow
 
@@ -186,7 +187,12 @@ def test_a_restart_leaves_jobs_and_shells_running(lab):
         assert lab.server.stop(signal.SIGTERM) == 0
         assert (is_running(task), terminal.ask("still here")) == (True, "still here")
         gate.touch()
-        lab.server.start()
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+            systemd.bind("")
+            systemd.settimeout(PATIENCE)
+            lab.server.env["NOTIFY_SOCKET"] = f"@{systemd.getsockname()[1:].decode()}"
+            lab.server.start()
+            assert systemd.recv(100) == b"READY=1"
         lab.eve.cli("wait", job_id, status=5)
         terminal.hang_up()
         eventually(lambda: not is_running(shell) and not lab.server.client.nodes()[0].used.get("gpu"))
