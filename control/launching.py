@@ -32,14 +32,14 @@ def render_launch(attempt: Attempt, tasks: Sequence[Task], submitter: Submitter)
     for task in tasks if ports else ():
         task.ports = {name: asdict(port) for name, port in ports.get(task.name, {}).items()}
     Task.objects.bulk_update([task for task in tasks if task.ports], ["ports"], batch_size=100)
-    if job.spec.upload and not job.upload:
+    if job.spec.upload and not job.upload_id:
         raise Refused("Its uploaded folder is no longer stored.")
     return replace(
         frameworks.render(job.spec, gang, submitter.addresses(gang), ports),
         details=job.details,
         home=job.home,
         inputs=_inputs(job),
-        code=code_for(attempt, job.upload) if job.upload else None,
+        code=code_for(attempt, job.upload_id) if job.upload_id else None,
     )
 
 

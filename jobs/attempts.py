@@ -111,9 +111,13 @@ def _back_off(job: Job, attempt: Attempt, now: datetime) -> None:
         job.not_before = now + timedelta(seconds=min(2 ** min(job.setbacks - 1, 10), LONGEST_BACKOFF_SECONDS))
 
 
+def cancelled_by(actor: User) -> Reason:
+    return Reason(f"Cancelled by {actor.username}.")
+
+
 def cancel(job: Job, actor: User) -> None:
     """Safe to repeat. A job whose result is already known keeps it."""
-    reason = Reason(f"Cancelled by {actor.username}.")
+    reason = cancelled_by(actor)
     if job.state in WAITING:
         cancel_waiting(job, f"{actor.username} cancelled the job", reason, actor=actor)
     elif attempt := job.attempts.filter(finished_at=None).first():

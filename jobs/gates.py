@@ -1,5 +1,6 @@
 """Queued jobs that do not ask for room yet: they wait for earlier jobs, or for their turn in a sweep."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from django.db.models import Count, Exists, F, OuterRef, Q, QuerySet
@@ -10,6 +11,8 @@ from jobs.states import FINISHED, UNFINISHED, Gate, Move, State
 from jobs.transitions import Reason, transition_all
 from muster.specs.replies import Blocker
 from muster.specs.wording import name_jobs
+
+_LETDOWNS: dict[str, str] = {State.FAILED: "failed", State.CANCELLED: "was cancelled"}
 
 
 def dependency_blocker(awaited: Sequence[int]) -> Blocker:
@@ -46,8 +49,7 @@ def has_news() -> bool:
 
 def advance() -> None:
     """Call it in a transaction."""
-    while _cancel_those_let_down():
-        pass
+    _cancel_those_let_down()
     _settled().delete()
     ready = _at(Gate.DEPENDENCY).exclude(Exists(Dependency.objects.filter(job=OuterRef("pk"))))
     ready.filter(sweep__max_parallel__isnull=False).update(gate=Gate.MAX_PARALLEL)
@@ -62,16 +64,23 @@ def give_turns() -> None:
         Job.objects.filter(pk__in=list(line.values_list("pk", flat=True)[:free])).update(gate="")
 
 
-def _cancel_those_let_down() -> bool:
-    broken = Dependency.objects.filter(job__state=State.QUEUED, on__state__in=(State.FAILED, State.CANCELLED))
-    causes = {
-        job: cause for job, *cause in broken.order_by("-on").values_list("job", "on", "on__name", "on__state")
-    }
-    jobs = []
-    for job in Job.objects.filter(pk__in=broken.values("job")).order_by("pk"):
-        earlier, name, state = causes[job.pk]
-        ended = "failed" if state == State.FAILED else "was cancelled"
-        reason = Reason(f"Cancelled: it was to run after job {earlier} ({name}), which {ended}.")
-        jobs.append((job, reason))
-    transition_all(jobs, Move.CANCEL)
-    return bool(jobs)
+def _cancel_those_let_down() -> None:
+    waiting = Dependency.objects.filter(job__state=State.QUEUED).order_by("on")
+    if not waiting.filter(on__state__in=_LETDOWNS).exists():
+        return
+    followers = defaultdict(list)
+    causes: dict[int, str] = {}
+    for job_id, earlier, name, state in waiting.values_list("job", "on", "on__name", "on__state"):
+        followers[earlier].append((job_id, f"job {earlier} ({name})"))
+        if state in _LETDOWNS:
+            causes.setdefault(job_id, f"job {earlier} ({name}), which {_LETDOWNS[state]}")
+    for cancelled in (ahead := list(causes)):
+        for job_id, earlier_job in followers[cancelled]:
+            if job_id not in causes:
+                causes[job_id] = f"{earlier_job}, which was cancelled"
+                ahead.append(job_id)
+    jobs = Job.objects.in_bulk(causes)
+    reasons = (
+        Reason(f"Cancelled: it was to run after {why}.", cause=Gate.DEPENDENCY) for why in causes.values()
+    )
+    transition_all(list(zip(map(jobs.__getitem__, causes), reasons, strict=True)), Move.CANCEL)

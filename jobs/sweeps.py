@@ -8,10 +8,12 @@ from django.db import transaction
 from django.db.models import Count, Max, Q, QuerySet
 from django.utils import timezone
 
+import bus
 from jobs import attempts
 from jobs.access import Viewer, all_jobs
 from jobs.models import Job, Sweep
-from jobs.states import FINISHED, PLACED, UNFINISHED, State
+from jobs.states import FINISHED, PLACED, UNFINISHED, Move, State
+from jobs.transitions import transition_all
 from muster.specs import replies
 from muster.specs.errors import NotFound
 
@@ -73,8 +75,12 @@ def cancel_sweep(sweep_id: int, viewer: Viewer) -> None:
     jobs = list(current_jobs(find_sweep(sweep_id)).defer("document"))
     if forbidden := next((job for job in jobs if not viewer.manages(job)), None):
         viewer.managed_job(forbidden.pk, to="cancel")
-    for job in sorted((job for job in jobs if job.state in UNFINISHED), key=lambda job: job.state in PLACED):
+    queued = Job.objects.select_for_update().filter(sweep=sweep_id, state=State.QUEUED).order_by("pk")
+    reason = attempts.cancelled_by(viewer.user)
+    transition_all([(job, reason) for job in queued], Move.CANCEL, actor=viewer.user)
+    for job in (job for job in jobs if job.state in (State.RESERVING, *PLACED)):
         attempts.cancel(attempts.lock_job(job.pk), viewer.user)
+    bus.nudge(bus.Work.SCHEDULE)
 
 
 def forget_unneeded_environments() -> None:

@@ -25,7 +25,7 @@ class Reason:
     public: str
     private: str = ""
     cause: str = ""
-    """For programs: why placeholders were released, or that a job was backfilled or preempted."""
+    """For programs: why placeholders were released, or that a job was backfilled, preempted or let down."""
 
 
 class IllegalMove(Exception):
@@ -47,7 +47,8 @@ def transition_all(jobs: Sequence[tuple[Job, Reason]], move: Move, *, actor: Use
         job.state, job.reason, job.private_reason = after, reason.public, reason.private
         if after in FINISHED:
             job.finished_at, job.held_by, job.gate = timezone.now(), None, ""
-            PrivateEnvironment.objects.filter(job=job).delete()
+    if finished := [job.pk for job, _ in jobs if job.state in FINISHED]:
+        PrivateEnvironment.objects.filter(job__in=finished).delete()
     # An upsert is several times faster than bulk_update, and serves new jobs too.
     Job.objects.bulk_create(
         [job for job, _ in jobs], update_conflicts=True, unique_fields=["id"], update_fields=_JOB_FIELDS

@@ -1,5 +1,6 @@
 """Which events of a job are news to its owner, and in what words."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from django.db.models import Q
@@ -7,10 +8,10 @@ from django.utils import timezone
 
 import bus
 from jobs.models import Event, Job
-from jobs.states import FINISHED, Move, Outcome
+from jobs.states import FINISHED, Gate, Move, Outcome
 from jobs.sweeps import describe_sweep
 from muster.specs.durations import format_duration
-from muster.specs.wording import describe_progress
+from muster.specs.wording import describe_progress, name_jobs
 from notifications.models import Delivery, Kind, Notification, Preferences
 
 _ENDS = {Move.SUCCEED: "succeeded", Move.FAIL: "failed", Move.CANCEL: "was cancelled"}
@@ -24,13 +25,18 @@ def collect(after: int, until: int) -> None:
     wishes = Preferences.objects.in_bulk({event.job.owner_id for event in listed})
     # Of a sweep's many ends, only the last can be that of the whole.
     last_ends = {event.job.sweep_id: event for event in listed if event.kind in _ENDS}
-    notifications = []
+    found, let_down = [], defaultdict(list)
     for event in listed:
-        if event.kind in _ENDS and event.job.sweep_id and last_ends[event.job.sweep_id] is not event:
-            continue
-        wish = wishes.get(event.job.owner_id) or Preferences()
-        if (news := _news(event, wish)) and news.kind not in wish.muted:
-            news.user_id = event.job.owner_id
+        owner, sweep = event.job.owner_id, event.job.sweep_id
+        if event.cause == Gate.DEPENDENCY and not sweep:
+            let_down[owner].append(event)
+        elif not (event.kind in _ENDS and sweep and last_ends[sweep] is not event):
+            found.append((owner, _news(event, wishes.get(owner) or Preferences())))
+    found += ((owner, _end_of_a_pipeline(events)) for owner, events in let_down.items())
+    notifications = []
+    for owner, news in found:
+        if news and not (owner in wishes and news.kind in wishes[owner].muted):
+            news.user_id = owner
             notifications.append(news)
     post(notifications)
 
@@ -63,7 +69,19 @@ def _news(event: Event, wish: Preferences) -> Notification | None:
         return None
     if job.sweep_id:
         return _end_of_sweep(job.sweep_id)
-    text = f"{title} {_ENDS[Move(event.kind)]}. {event.message}".replace(
+    return _end(event)
+
+
+def _end_of_a_pipeline(events: Sequence[Event]) -> Notification:
+    news = _end(events[0])
+    if others := [event.job_id for event in events[1:]]:
+        news.text += f" Also cancelled: {name_jobs(others)}."
+    return news
+
+
+def _end(event: Event) -> Notification:
+    job = event.job
+    text = f"Job {job.pk} ({job.name}) {_ENDS[Move(event.kind)]}. {event.message}".replace(
         "cancelled. Cancelled", "cancelled", 1
     )
     return Notification(job=job, kind=Kind.ENDED, text=text)

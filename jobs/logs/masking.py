@@ -1,6 +1,8 @@
 """Keeping the secrets that a task prints out of its log, even when one is split between two reads."""
 
+import json
 import re
+from urllib.parse import quote
 
 from accounts.sealing import seal, unseal
 from jobs.models import Attempt
@@ -15,8 +17,14 @@ class Mask:
         self._owner = attempt.job.owner_id if attempt.sealed_secrets else 0
         given = (unseal(self._owner, attempt.sealed_secrets) or {}).values()
         # A program may print one line of a key, or change its line endings.
-        forms = {form.strip().encode() for value in given for form in (value, *value.splitlines())}
-        self._values = sorted((form for form in forms if len(form) >= SHORTEST), key=len, reverse=True)
+        pieces = {piece.strip() for value in given for piece in (value, *value.splitlines())}
+        forms = {
+            form.encode()
+            for piece in pieces
+            if len(piece.encode()) >= SHORTEST
+            for form in _as_printed(piece)
+        }
+        self._values = sorted(forms, key=len, reverse=True)
         self._pattern = re.compile(b"|".join(map(re.escape, self._values)) or b"(?!)")
 
     def apply(self, data: bytes) -> tuple[bytes, bytes]:
@@ -42,6 +50,12 @@ class Mask:
 
     def unseal_tail(self, sealed: str) -> bytes:
         return bytes.fromhex(unseal(self._owner, sealed) or "")
+
+
+def _as_printed(value: str) -> set[str]:
+    """An error message seldom has a value bare."""
+    in_quotes = (repr(value), json.dumps(value), json.dumps(value, ensure_ascii=False))
+    return {value, quote(value, safe=""), *(text[1:-1] for text in in_quotes)}
 
 
 def _unfinished_from(data: bytes, value: bytes) -> int:

@@ -28,6 +28,8 @@ from muster.specs.uploads import Entry, check_entries, clean_path, too_large, to
 # `tarfile` reads a header into memory, however long it claims to be.
 ROOM_FOR_HEADERS = 128 * 1024
 ROOM_FOR_PADDING = 1024 * 1024
+# Smaller content that a caller sends again may be stored twice.
+WORTH_A_QUERY = 32 * 1024
 
 
 def missing_content(owner: User, hashes: Collection[str]) -> list[str]:
@@ -41,8 +43,8 @@ def receive_upload(owner: User, body: IO[bytes]) -> replies.Upload:
         entries = arrival.checked_entries()
         digest = hashlib.sha256(json.dumps(entries).encode()).hexdigest()
         with _stored(content, f"uploads/{owner.pk}/{secrets.token_hex(16)}") as file, transaction.atomic():
-            _commit(owner, digest, entries, arrival.new, file)
-    size, new_size = sum(entry.size for entry in entries), sum(size for _, size in arrival.new.values())
+            new_size = _commit(owner, digest, entries, arrival.new, file)
+    size = sum(entry.size for entry in entries)
     return replies.Upload(id=digest, files=len(entries), size=size, new_size=new_size)
 
 
@@ -119,7 +121,8 @@ class _Arrival:
         for piece in pieces(file, member.size, member.name):
             digest.update(piece)
             self._content.write(piece)
-        if (sha256 := digest.hexdigest()) in self.new or blobs_of(self._owner.pk, [sha256]):
+        sha256, is_large = digest.hexdigest(), member.size >= WORTH_A_QUERY
+        if sha256 in self.new or (is_large and blobs_of(self._owner.pk, [sha256])):
             self._content.truncate(self._content.seek(start))
         else:
             self.new[sha256] = start, member.size
@@ -155,17 +158,22 @@ def _stored(content: IO[bytes], name: str) -> Iterator[str]:
 
 def _commit(
     owner: User, digest: str, entries: list[Entry], new: dict[str, tuple[int, int]], file: str
-) -> None:
+) -> int:
+    """Returns the size of the new content."""
     hashes = {entry.sha256 for entry in entries if entry.sha256}
     # Another request may have brought the same content meanwhile, or old content may have expired.
-    packs = {key: blob.pack_id for key, blob in blobs_of(owner.pk, hashes).items()}
+    packs = {key: blob.pack for key, blob in blobs_of(owner.pk, hashes).items()}
     if unique := new.keys() - packs.keys():
         pack = Pack.objects.create(file=file)
         Blob.objects.bulk_create(
-            Blob(owner=owner, sha256=key, pack=pack, offset=new[key][0], size=new[key][1]) for key in unique
+            Blob(owner_id=owner.pk, sha256=key, pack_id=pack.pk, offset=new[key][0], size=new[key][1])
+            for key in unique
         )
         packs |= dict.fromkeys(unique, pack.pk)
     if lacking := next((entry for entry in entries if entry.sha256 and entry.sha256 not in packs), None):
         raise _lacks(lacking)
     fields = {"entries": entries, "sent_at": timezone.now()}
-    Upload.objects.update_or_create(owner=owner, digest=digest, defaults=fields)[0].packs.set(packs.values())
+    Upload.objects.update_or_create(owner=owner, digest=digest, defaults=fields)[0].packs.set(
+        set(packs.values())
+    )
+    return sum(new[key][1] for key in unique)

@@ -1,9 +1,11 @@
 """Giving a stored upload to the tasks that run in it, and forgetting it once none has for a while."""
 
 import hashlib
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import timedelta
+from functools import partial
 from itertools import groupby
+from typing import NamedTuple
 
 from django.core import signing
 from django.core.cache import cache
@@ -24,10 +26,16 @@ CODE_ROUTE = "/api/v1/attempt/code/"
 _HASHES_PER_QUERY = 900
 
 
-def blobs_of(owner_id: int, hashes: Collection[str]) -> dict[str, Blob]:
-    wanted, own = list(hashes), Blob.objects.filter(owner=owner_id).select_related("pack")
+class Stored(NamedTuple):
+    pack: int
+    offset: int
+    size: int
+
+
+def blobs_of(owner_id: int, hashes: Collection[str]) -> dict[str, Stored]:
+    wanted, own = list(hashes), Blob.objects.filter(owner=owner_id).values_list("sha256", *Stored._fields)
     batches = (wanted[at : at + _HASHES_PER_QUERY] for at in range(0, len(wanted), _HASHES_PER_QUERY))
-    return {blob.sha256: blob for batch in batches for blob in own.filter(sha256__in=batch)}
+    return {key: Stored(*place) for batch in batches for key, *place in own.filter(sha256__in=batch)}
 
 
 def find_upload(owner: User, digest: str) -> Upload:
@@ -43,20 +51,23 @@ def _signer() -> signing.Signer:
     return signing.Signer(salt="muster.code")
 
 
-def code_for(attempt: Attempt, upload: Upload) -> Code:
-    # The rows are read here, since a submitter may ask for the stream in a thread of its own.
-    read = _reader(upload)
+def code_for(attempt: Attempt, upload_id: int) -> Code:
+    """Nothing is read until it is asked for: the jobs of a sweep share one copy."""
+    name = f"{upload_id}-{attempt.job.spec.upload}"
 
     def checksum() -> str:
         digest = hashlib.sha256()
-        for piece in read():
+        for piece in _stream(upload_id):
             digest.update(piece)
         return digest.hexdigest()
 
-    def known_checksum() -> str:
-        return str(cache.get_or_set(f"upload-{upload.pk}-{upload.digest}", checksum))
-
-    return Code(read=read, sha256=known_checksum, route=CODE_ROUTE, token=_signer().sign(attempt.key))
+    return Code(
+        name=name,
+        read=partial(_stream, upload_id),
+        sha256=lambda: str(cache.get_or_set(f"upload-{name}", checksum, None)),
+        route=CODE_ROUTE,
+        token=_signer().sign(attempt.key),
+    )
 
 
 def read_code(token: str) -> Iterator[bytes]:
@@ -64,37 +75,32 @@ def read_code(token: str) -> Iterator[bytes]:
         key = _signer().unsign(token)
     except signing.BadSignature:
         key = ""
-    if not (
-        upload := Upload.objects.filter(jobs__attempts__key=key, jobs__attempts__finished_at=None).first()
-    ):
+    under_way = Attempt.objects.filter(key=key, finished_at=None)
+    if not (upload_id := under_way.values_list("job__upload", flat=True).first()):
         raise Forbidden.at("", "This is not the token of an attempt that is under way and has an upload.")
-    return _reader(upload)()
+    return _stream(upload_id)
 
 
-def _reader(upload: Upload) -> Callable[[], Iterator[bytes]]:
+def _stream(upload_id: int) -> Iterator[bytes]:
+    upload = Upload.objects.get(pk=upload_id)
     entries = [Entry(*one) for one in upload.entries]
     blobs = blobs_of(upload.owner_id, {entry.sha256 for entry in entries if entry.size})
-    return lambda: tar_stream(_members(entries, blobs))
+    return tar_stream(_members(entries, blobs, dict(upload.packs.values_list("pk", "file"))))
 
 
-def _members(entries: Sequence[Entry], blobs: Mapping[str, Blob]) -> Iterator[Member]:
+def _members(
+    entries: Sequence[Entry], blobs: Mapping[str, Stored], files: Mapping[int, str]
+) -> Iterator[Member]:
     """Pack by pack, so that each is opened once."""
-
-    def place(entry: Entry) -> tuple[str, int]:
-        return (blobs[entry.sha256].pack.file, blobs[entry.sha256].offset) if entry.size else ("", 0)
-
-    yield from (
-        (header(one.path, executable=one.executable, link=one.link), ()) for one in entries if not one.size
-    )
-    with_content = sorted((entry for entry in entries if entry.size), key=place)
-    for file, group in groupby(with_content, lambda entry: place(entry)[0]):
-        with storages["logs"].open(file) as pack:
-            for entry in group:
-                pack.seek(place(entry)[1])
-                yield (
-                    header(entry.path, size=entry.size, executable=entry.executable),
-                    pieces(pack, entry.size, file),
-                )
+    for entry in (entry for entry in entries if not entry.size):
+        yield header(entry.path, executable=entry.executable, link=entry.link), ()
+    with_content = sorted((blobs[entry.sha256], entry) for entry in entries if entry.size)
+    for pack_id, group in groupby(with_content, lambda pair: pair[0].pack):
+        with storages["logs"].open(files[pack_id]) as pack:
+            for blob, entry in group:
+                pack.seek(blob.offset)
+                info = header(entry.path, size=entry.size, executable=entry.executable)
+                yield info, pieces(pack, entry.size, files[pack_id])
 
 
 def forget_old_uploads() -> None:

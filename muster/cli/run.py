@@ -47,7 +47,7 @@ def run(
     ] = None,
     max_parallel: Annotated[int | None, typer.Option(min=1, metavar="N", help="Of the sweep's jobs.")] = None,
     upload: Annotated[bool, typer.Option("--upload", help="Send this folder, even to this machine.")] = False,
-    detach: Annotated[bool, typer.Option("--detach", "-d", help="Print its id and return.")] = False,
+    detach: Annotated[bool, typer.Option("--detach", "-d", help="Print each job's id and return.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Run a command as a job. Prints its output, and exits as it does.
@@ -100,7 +100,10 @@ def run(
                 *jobs[0].notes,
             )
         if detach:
-            print_json((jobs if sweep_id else jobs[0]) if as_json else sweep_id or jobs[0].id)
+            # Never a sweep's own id, which another command would take for a job's.
+            print_json(jobs if sweep_id else jobs[0]) if as_json else print(
+                *(job.id for job in jobs), sep="\n"
+            )
             return
         shown = (role for role in roles if role not in known.daemons)
         tasks = [task_name(role, n) for role in shown for n in range(roles[role]["replicas"])]

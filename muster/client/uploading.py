@@ -28,7 +28,7 @@ def scan(folder: Path, limits: replies.Limits) -> list[Entry]:
     """Raises a `Refusal` for what the server would refuse, before any file is read."""
     folder, entries = folder.resolve(strict=True), []
     for path, status in _walk(folder, rules_above(folder)):
-        name = clean_path(path.relative_to(folder).as_posix())
+        name = clean_path(str(path).removeprefix(str(folder)).lstrip("/"))
         if stat.S_ISLNK(status.st_mode):
             entries.append(Entry(name, link=_target(path, folder)))
         elif stat.S_ISREG(status.st_mode):
@@ -64,9 +64,9 @@ def _hash(path: Path) -> str:
 
 def _walk(folder: Path, above: Rules) -> Iterator[tuple[Path, os.stat_result]]:
     rules = [*above, *rules_in(folder)]
-    for path in sorted(folder.iterdir()):
+    for path in sorted(folder.iterdir(), key=str):
         is_folder = stat.S_ISDIR((status := path.lstat()).st_mode)
-        if path.name in _NEVER_SENT or is_ignored(path, is_folder, rules):
+        if path.name in _NEVER_SENT or is_ignored(str(path), is_folder, rules):
             continue
         if not is_folder:
             yield path, status

@@ -41,7 +41,10 @@ class Home:
 class Code:
     """An uploaded folder, as a tar stream that is safe to unpack."""
 
+    name: str
+    """The same for every job that has this stream, and safe for a file."""
     read: Callable[[], Iterator[bytes]]
+    """This and `sha256` are slow. Make the first call in the thread that `start` was called in."""
     sha256: Callable[[], str]
     route: str
     """Where the server gives the same stream, below its URL."""

@@ -105,7 +105,7 @@ def test_a_bad_upload_is_refused_and_leaves_nothing(pool, settings, body, status
 
 def test_an_attempts_token_fetches_its_code_while_it_lasts_and_does_nothing_else(pool):
     job_id = pool.run(job(upload=pool.admin.upload({"a": "content"})["id"]), "running")["id"]
-    code = code_for(Attempt.objects.get(), Upload.objects.get())
+    code = code_for(Attempt.objects.get(), Upload.objects.get().pk)
     task = Caller(None)
     task.http.defaults["HTTP_AUTHORIZATION"] = f"Bearer {code.token}"
     assert hashlib.sha256(task.download("attempt/code/")[1]).hexdigest() == code.sha256()
@@ -126,3 +126,17 @@ def test_an_upload_is_forgotten_a_month_after_its_last_job_but_not_what_others_s
         assert Upload.objects.count() == uploads
     assert ([path.read_text() for path in stored(settings)], Blob.objects.count()) == (["shared"], 1)
     assert "Send the folder again" in pool.admin.refused(422, "POST", "jobs/", pool.admin.job(ended)["spec"])
+
+
+def test_many_files_cost_few_queries_and_a_sweep_packs_them_once(
+    local_pool, settings, monkeypatch, django_assert_max_num_queries
+):
+    with django_assert_max_num_queries(40):
+        upload = local_pool.admin.upload({f"f{n}": str(n) for n in range(300)})["id"]
+    jobs = local_pool.admin.ok("POST", "jobs/", job(upload=upload, sweep={"grid": {"A": [1, 2, 3]}}))
+    local_pool.reach(jobs[-1]["id"], "running")
+    [shared] = settings.MUSTER_DATA.rglob("code/*.tar")
+    assert shared.stat().st_nlink == 4
+    monkeypatch.setattr("muster.submitters.local.code.KEPT_SECONDS", -1)
+    local_pool.admin.ok("POST", f"sweeps/{jobs[0]['sweep']}/cancel/")
+    local_pool.until(lambda: not shared.exists())

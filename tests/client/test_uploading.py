@@ -1,5 +1,7 @@
 import os
+import random
 import subprocess
+from itertools import product
 
 import pytest
 
@@ -20,6 +22,18 @@ TOP = "# a comment\n*.log\n!keep.log\nbuild/\n/top\n\\#hash\ntrailing  \n"
 TOP += "data/*\n!data/keep.csv\nraw/\n!raw/keep\n"
 
 
+@pytest.fixture(autouse=True)
+def own_git_settings(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(folder := tmp_path_factory.mktemp("config")))
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(folder / "git/config"))
+    return folder
+
+
+def git_would_add(folder):
+    listed = subprocess.check_output(["git", "ls-files", "-zo", "--exclude-standard"], cwd=folder)
+    return set(listed.decode().split("\0")[:-1])
+
+
 def write(folder, files):
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -35,8 +49,7 @@ def sent(folder):
     "saved", [str, lambda text: "\ufeff" + text.replace("\n", "\r\n")], ids=["plain", "Windows"]
 )
 def test_what_is_sent_is_what_git_would_add(tmp_path, needs, start, saved):
-    git = [needs("git", "Install git."), "-c", f"core.excludesFile={os.devnull}"]
-    subprocess.run([*git, "init", "-q", tmp_path], check=True)
+    subprocess.run([needs("git", "Install git."), "init", "-q", tmp_path], check=True)
     rules = {
         ".gitignore": "*.bin\n**/er/*.tmp\n" + TOP,
         "src/.gitignore": "!a.log\n/own",
@@ -44,13 +57,40 @@ def test_what_is_sent_is_what_git_would_add(tmp_path, needs, start, saved):
     }
     rules["only/.gitignore"] = "*\n!*/\n!*.py\n"
     write(tmp_path, dict.fromkeys(FILES, "") | {name: saved(text) for name, text in rules.items()})
-    listed = subprocess.check_output([*git, "ls-files", "-zo", "--exclude-standard"], cwd=tmp_path / start)
-    assert sent(tmp_path / start) == set(listed.decode().split("\0")[:-1])
+    assert sent(tmp_path / start) == git_would_add(tmp_path / start)
     assert 3 < len(sent(tmp_path / start)) < len(FILES)
 
 
+def test_random_rules_leave_out_what_git_does(tmp_path, needs):
+    subprocess.run([needs("git", "Install git."), "init", "-q", tmp_path], check=True)
+    folders = ["/".join(steps) for depth in range(3) for steps in product(["a", "b.d"], repeat=depth)]
+    write(
+        tmp_path, {f"./{folder}/{name}": "" for folder in folders for name in ("f", "e.d", "x ")} | {"-": ""}
+    )
+    chance, steps = random.Random(0), ["a", "b.d", "f", "*", "*", "**", "*.d", "?", "[a-f]", "x\\ "]
+
+    def line():
+        glob = "/".join(chance.choices(steps, k=chance.choice([1, 1, 2, 3])))
+        return chance.choice(["", "", "/", "!", "!", "!/"]) + glob + chance.choice(["", "", "/", " "])
+
+    for _ in range(int(os.environ.get("MACHINE_EXAMPLES", 150))):
+        rules = {name: "\n".join(line() for _ in range(4)) for name in (".gitignore", "a/.gitignore")}
+        rules[".gitignore"] += "\ndata\\\n!\n[z-a]\n/\n!-\n"
+        write(tmp_path, rules)
+        assert sent(tmp_path) == git_would_add(tmp_path), rules
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_the_users_own_list_counts(tmp_path, own_git_settings, needs, named):
+    subprocess.run([needs("git", "Install git."), "init", "-q", tmp_path], check=True)
+    settings = {"git/config": f"[core]\nexcludesFile = {own_git_settings}/mine", "mine": ".env"}
+    write(own_git_settings, settings if named else {"git/ignore": ".env"})
+    write(tmp_path, {".env": "", "train.py": ""})
+    assert sent(tmp_path) == git_would_add(tmp_path) == {"train.py"}
+
+
 def test_musterignore_has_the_last_word_and_environments_stay_behind(tmp_path):
-    rules = {".gitignore": "data/\n.*ignore", ".musterignore": "!data/\n*.md"}
+    rules = {".gitignore": "data\n.*ignore", ".musterignore": "!data/\n*.md"}
     others = ["data/a", "README.md", "env/pyvenv.cfg", "env/bin/x", "conda/conda-meta/x", "__pycache__/x.pyc"]
     write(tmp_path, rules | dict.fromkeys(others, ""))
     (tmp_path / "absolute").symlink_to(tmp_path / "data/a")

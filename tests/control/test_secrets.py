@@ -1,4 +1,5 @@
 import hashlib
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -108,3 +109,12 @@ def test_a_mistake_is_named_without_repeating_the_value(pool, method, route, bod
     store(pool.admin)
     refusal = pool.admin.refused(status, method, route, body)
     assert (said in refusal, "hunter2" in refusal) == (True, False), refusal
+
+
+def test_it_is_masked_as_programs_escape_it(local_pool):
+    store(local_pool.admin, 'hunter2-"é\\ x')
+    program = "import json, os, urllib.parse as u; t = os.environ['TOKEN']\n"
+    program += "print(json.dumps(t), u.quote(t)); int(t)"
+    failed = local_pool.run(job([sys.executable, "-c", program], secrets="TOKEN"), "failed")
+    assert local_pool.admin.log(failed["id"]).startswith('"[secret]" [secret]\n')
+    assert failed["reason"].endswith("with base 10: '[secret]'")

@@ -107,7 +107,7 @@ def test_a_list_folds_each_sweep_into_one_row(pool):
     assert listed("fold=true&state=running") == [ids[1], first]
     assert listed(f"fold=true&sweep={sweep_id}") == ids[::-1]
     for path in ("/jobs/", "/"):
-        assert pool.admin.browser().get(path).text.count("0 of 6 done: 2 running, 4 queued.") == 1
+        assert pool.admin.browser().get(path).text.count("</progress> 0 of 6 done: 2 running, 4 queued.") == 1
 
 
 def test_a_preview_and_a_repeat_cover_every_point(pool):
@@ -139,3 +139,10 @@ def test_a_preview_and_a_repeat_cover_every_point(pool):
 def test_a_bad_sweep_is_refused_whole(pool, keys, status, said):
     assert pool.admin.refused(status, "POST", "jobs/", job(**keys)).startswith(said)
     assert (Job.objects.count(), Sweep.objects.count()) == (0, 0)
+
+
+def test_a_large_sweep_costs_no_query_for_each_job(pool, django_assert_max_num_queries):
+    with django_assert_max_num_queries(100):
+        sweep_id, _ = sweep(pool, grid={"N": [*range(300)]}, max_parallel=2)
+        pool.admin.ok("POST", f"sweeps/{sweep_id}/cancel/")
+    assert progress(pool, sweep_id) == {"cancelled": 300}

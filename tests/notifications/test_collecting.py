@@ -1,5 +1,6 @@
 from control import notifying, tasks
 from control.models import Digest
+from jobs import gates
 from tests.documents import job
 
 
@@ -61,3 +62,14 @@ def test_an_upgrade_does_not_announce_the_past_and_old_news_goes(clock, pool):
     clock.advance("31d")
     tasks.audit.run()
     assert news(pool) == []
+
+
+def test_the_jobs_that_follow_a_failure_are_one_piece_of_news(pool, django_assert_max_num_queries):
+    chain = [job(name=f"s{n}", after=f"s{n - 1}") for n in range(1, 60)]
+    pool.admin.cancel(pool.admin.ok("POST", "jobs/", [job(name="s0"), *chain])[0]["id"])
+    with django_assert_max_num_queries(20):
+        gates.advance()
+    assert news(pool) == [
+        "Job 2 (s1) was cancelled: it was to run after job 1 (s0), which was cancelled. "
+        "Also cancelled: jobs 3, 4, 5, 6, 7 and 53 more."
+    ]

@@ -179,6 +179,11 @@ def test_bash_completes_commands_flags_and_ids(server, laptop):
     assert mine in offered("logs", "")
 
 
+def test_what_a_detached_sweep_prints_are_the_ids_of_its_own_jobs(server, laptop):
+    ids = laptop.cli("run", "--detach", "--sweep", "A=1,2", "true").stdout.split()
+    assert [server.client.job(int(one)).point for one in ids] == [{"A": "1"}, {"A": "2"}]
+
+
 def test_help_loads_no_command_and_no_large_library(laptop):
     loaded = laptop.cli("--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert "Open your shell with GPUs" in loaded.stdout

@@ -4,6 +4,7 @@ import configparser
 import json
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -144,6 +145,18 @@ def test_the_rule_lets_the_server_be_its_members_and_do_nothing_else(lab):
         in lab.server.cli("run", "true", env=guest, status=126).stderr
     )
     assert "muster user add NAME --unix" in lab.server.cli("run", "true", status=1).stderr
+
+
+def test_a_job_is_not_put_in_a_folder_that_a_colleague_made_first(lab):
+    shutil.rmtree(folder := lab.fay.folder / "muster-jobs", ignore_errors=True)
+    lab.machine.as_root(f"install -d -m 777 -o bob {folder}")
+    try:
+        assert (
+            f"cannot write {folder}: it belongs to someone else"
+            in lab.fay.cli("run", "true", status=126).stderr
+        )
+    finally:
+        folder.rmdir()
 
 
 def test_a_task_ends_as_it_would_under_the_servers_own_account(lab):

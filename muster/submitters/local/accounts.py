@@ -2,6 +2,7 @@
 
 import os
 import pwd
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +24,9 @@ class ServersAccount:
     def home_of(self, home: Home) -> Path:
         return self.work_dir / str(home.job_id)
 
+    def own_from(self, home: Home) -> Path:
+        return self.home_of(home)
+
     def expand(self, path: str) -> Path:
         return Path(path).expanduser()
 
@@ -42,6 +46,12 @@ class OwnersAccount:
 
     def home_of(self, home: Home) -> Path:
         return self.expand(self.job_folders.replace("{user}", self.name)) / home.label
+
+    def own_from(self, home: Home) -> Path:
+        """The highest folder on the way to the job's that is this account's alone."""
+        its_own = re.match(r"~|.*?\{user\}[^/]*", self.job_folders)
+        assert its_own
+        return self.expand(its_own[0].replace("{user}", self.name))
 
     def expand(self, path: str) -> Path:
         return Path(self.entry.pw_dir + path[1:] if path.startswith("~") else path)

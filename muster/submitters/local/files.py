@@ -58,6 +58,8 @@ def store(path: Path, pieces: Iterable[bytes]) -> None:
     try:
         with draft.open("wb") as file:
             file.writelines(pieces)
+            file.flush()
+            os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -13,20 +13,21 @@ OUTPUT = "output"
 INPUTS = "inputs"
 
 
-def make_home(home: Path, inputs: dict[str, str]) -> None:
+def make_home(home: Path, own_from: Path, inputs: dict[str, str]) -> None:
     """Every task of the job does this, at the same time."""
-    home.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    home.mkdir(mode=0o700, exist_ok=True)
-    # In a folder that all may write to, such as /scratch, a colleague could have made it first.
-    if os.getuid() and home.stat().st_uid != os.getuid():
-        raise PermissionError(0, "it belongs to someone else", str(home))
+    own_from.parent.mkdir(parents=True, exist_ok=True)
+    for folder in (one for one in reversed((home, *home.parents)) if one.is_relative_to(own_from)):
+        folder.mkdir(mode=0o700, exist_ok=True)
+        # Where all may write, as in /scratch, a colleague could have made it first.
+        if os.getuid() and not {folder.lstat().st_uid, folder.stat().st_uid} <= {0, os.getuid()}:
+            raise PermissionError(0, "it belongs to someone else", str(folder))
     (home / OUTPUT).mkdir(exist_ok=True)
     if inputs:
         (home / INPUTS).mkdir(exist_ok=True)
-    for name, folder in inputs.items():
+    for name, output in inputs.items():
         with suppress(FileExistsError, FileNotFoundError):
-            if any(Path(folder).iterdir()):
-                (home / INPUTS / name).symlink_to(folder)
+            if any(Path(output).iterdir()):
+                (home / INPUTS / name).symlink_to(output)
 
 
 def unpack(code: IO[bytes], folder: Path) -> None:

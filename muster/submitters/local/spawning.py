@@ -23,6 +23,7 @@ class Program:
     fresh: bool = False
     """The workdir is Muster's to make."""
     home: str = ""
+    own_from: str = ""
     inputs: dict[str, str] = field(default_factory=dict)
 
 
@@ -36,7 +37,7 @@ def spawn(program: Program, output: int, code: IO[bytes] | None) -> subprocess.P
     """Keep the result: one that is let go reaps its process, whose exit would then be lost."""
     try:
         if program.home:
-            folders.make_home(Path(program.home), program.inputs)
+            folders.make_home(Path(program.home), Path(program.own_from), program.inputs)
         if program.fresh:
             Path(program.workdir).mkdir(parents=True, exist_ok=True)
         if code:

@@ -14,10 +14,11 @@ from typing import Any
 
 from muster.specs.errors import CannotRun, Refusal, quoted
 from muster.specs.job import JobSpec
-from muster.specs.launch import Address, Code, Gang, Home, Launch, Port, TaskLaunch
+from muster.specs.launch import Address, Gang, Home, Launch, Port, TaskLaunch
 from muster.specs.machine import boot_id, machine_id, own_name
 from muster.submitters.local import files, folders, owners, spool
 from muster.submitters.local.accounts import OwnersAccount, ServersAccount, owners_account
+from muster.submitters.local.code import CodeShelf
 from muster.submitters.local.folders import INPUTS, OUTPUT
 from muster.submitters.local.forkserver import ForkServer
 from muster.submitters.local.gpus import Gpus
@@ -68,7 +69,7 @@ class LocalSubmitter(Submitter):
         self._inherited = {name: os.environ[name] for name in INHERITED_VARIABLES if name in os.environ}
         self._ports = Ports(context.state_dir / "ports")
         self._gpus, self._task_meter = Gpus(), TaskMeter()
-        self._fork_server = ForkServer()
+        self._fork_server, self._shelf = ForkServer(), CodeShelf(home / "code")
 
     def check(self, spec: JobSpec) -> list[str]:
         if spec.workdir is not None and not (spec.workdir + "/").startswith(("/", "~/")):
@@ -161,13 +162,17 @@ class LocalSubmitter(Submitter):
                 t for t in tasks if not record_path(self._folder(key, t.member.name), t.member.run).exists()
             ]
 
+        # Packing takes seconds, for which other jobs must not be kept from the fork server.
+        code = ""
+        if launch.code and unclaimed():
+            code = str(self._shelf.link(launch.code, self._attempts / key / "code.tar"))
         # A large gang takes seconds to start, and a stop meanwhile spares the rest of it.
         wanted = takewhile(lambda _: not (self._stops / key).exists(), unclaimed())
-        self._fork_server.supervise(self._order(launch, task, secrets) for task in wanted)
+        self._fork_server.supervise(self._order(launch, task, secrets, code) for task in wanted)
         if missing := unclaimed():
             raise Unreachable(f"no supervisor could start for {missing[0].member.name}. Is the disk full?")
 
-    def _order(self, launch: Launch, task: TaskLaunch, secrets: Mapping[str, str]) -> Order:
+    def _order(self, launch: Launch, task: TaskLaunch, secrets: Mapping[str, str], code: str) -> Order:
         gang, name = launch.gang, task.member.name
         place = launch.home or Home(job_id=gang.job_id, label=str(gang.job_id))
         try:
@@ -186,12 +191,14 @@ class LocalSubmitter(Submitter):
             workdir=str(account.expand(task.workdir) if task.workdir else home / str(gang.attempt) / name),
             fresh=not task.workdir,
             home=str(home),
+            own_from=str(account.own_from(place)),
             inputs={label: str(account.home_of(one) / OUTPUT) for label, one in launch.inputs.items()},
         )
         return Order(
             program=asdict(program),
             account=account.name,
-            code=self._stored_code(gang.key, launch.code) if launch.code and not task.member.run else "",
+            # A task that is restarted finds its folder as it left it.
+            code="" if task.member.run else code,
             run=task.member.run,
             grace=launch.grace,
             log_size=self.context.log_size,
@@ -199,12 +206,6 @@ class LocalSubmitter(Submitter):
             stop_file=str(self._stops / gang.key),
             wake_pipe=str(self._wake_pipe.path),
         )
-
-    def _stored_code(self, key: str, code: Code) -> str:
-        """Each supervisor unpacks its own copy, so that a launch does not wait for that."""
-        if not (path := self._attempts / key / "code.tar").exists():
-            files.store(path, code.read())
-        return str(path)
 
     def observe(self) -> Mapping[str, Observation]:
         return {
@@ -244,6 +245,7 @@ class LocalSubmitter(Submitter):
         self._ports.release(key)
         with suppress(FileNotFoundError):
             shutil.rmtree(self._attempts / key)
+        self._shelf.clear_unused()
 
     def outputs(self, home: Home) -> Outputs:
         account = self._account(home.account)
