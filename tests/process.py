@@ -6,7 +6,9 @@ import re
 import signal
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import httpx
 import psutil
@@ -18,7 +20,22 @@ from tests.waiting import PATIENCE, eventually
 MUSTER = Path(sys.executable).with_name("muster")
 
 
+@cache
+def migrated_database():
+    with TemporaryDirectory() as folder:
+        env = {
+            "MUSTER_DATA": folder,
+            "MUSTER_SECRET_KEY": "test",
+            "DJANGO_SETTINGS_MODULE": "server.settings",
+        }
+        subprocess.run([sys.executable, "-m", "django", "migrate"], env=env, check=True, capture_output=True)
+        return (Path(folder) / "muster.sqlite3").read_bytes()
+
+
 class Server:
+    from_nothing = False
+    """Otherwise its first start finds the tables made, which is most of that start's time."""
+
     def __init__(self, folder, *clusters, program=MUSTER, wrapper=(), env=None):
         self.folder, self.data, self.program = folder, folder / "data", [*wrapper, program]
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("MUSTER_")}
@@ -46,6 +63,9 @@ class Server:
 
     def start(self):
         """After a stop, it starts again on the same port."""
+        if not self.from_nothing and not self.data.exists():
+            self.data.mkdir(mode=0o700)
+            (self.data / "muster.sqlite3").write_bytes(migrated_database())
         with (self.folder / "output").open("w") as output:
             command = [*self.program, "up", "--port", str(self.port), *self.arguments]
             self.process = subprocess.Popen(
@@ -98,3 +118,7 @@ class Server:
         assert process.returncode == status, stdout + stderr
         assert "Traceback (most recent call last)" not in stderr
         return subprocess.CompletedProcess(arguments, status, stdout, stderr)
+
+
+class FreshServer(Server):
+    from_nothing = True

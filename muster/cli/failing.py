@@ -34,7 +34,8 @@ def _explain(error: Exception) -> list[str]:
         return list(map(str, error.problems))
     if _is_bad_token(error):
         cause = str(error).partition(". ")[0].rstrip(".")
-        advice = "Correct or unset MUSTER_TOKEN" if os.environ.get("MUSTER_TOKEN") else "Run `muster login`"
+        in_variable = "Put a new one from your account page in MUSTER_TOKEN, or unset MUSTER_TOKEN"
+        advice = in_variable if os.environ.get("MUSTER_TOKEN") else "Run `muster login`"
         return [f"The server refused your token: {cause[:1].lower()}{cause[1:]}. {advice}."]
     if isinstance(error, ApiError) and error.errors:
         return [str(Problem(problem.field, problem.message)) for problem in error.errors]

@@ -183,8 +183,8 @@ def test_sessions_and_tokens_run_out_and_the_cli_says_so(provider):
         both = [{"Cookie": f"muster_session={cookie}"}, {"Authorization": f"Bearer {token}"}]
         assert [status(**headers) for headers in both] == [200, 200]
         eventually(lambda: [status(**headers) for headers in both] == [401, 401])
-        said = server.cli("jobs", status=1, env={"MUSTER_TOKEN": token}).stderr
-        assert said.startswith("Error: This token expired on ")
+        said = server.cli("jobs", status=77, env={"MUSTER_TOKEN": token}).stderr
+        assert said.startswith("Error: The server refused your token: this token expired on ")
         with (
             Visitor(server.url) as again,
             closing(sqlite3.connect(server.data / "muster.sqlite3")) as database,

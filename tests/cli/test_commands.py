@@ -118,6 +118,7 @@ def test_run_says_why_it_waits_and_outlasts_a_restart_of_the_server(server, tmp_
     process = server.begin("run", "--", "echo", "done")
     assert "Submitted job 2" in process.stderr.readline()
     assert "allows 1 job at once, and is running 1" in process.stderr.readline()
+    assert "There is no estimate of its start." in process.stderr.readline()
 
     server.stop(signal.SIGKILL)
     assert "Waiting for it to come back" in process.stderr.readline()
@@ -133,11 +134,10 @@ def test_run_says_why_it_waits_and_outlasts_a_restart_of_the_server(server, tmp_
         (["run", "--gpu", "1.5", "true"], {}, "--gpu: A task takes whole devices"),
         (["run", "--time", "soon", "true"], {}, "--time: 'soon' is not a duration"),
         (["apply", "-f", EXAMPLES / "clusters.yaml"], {}, "muster up --clusters FILE"),
-        (["jobs"], {"MUSTER_TOKEN": "wrong"}, "Invalid token"),
-        (["jobs"], {"MUSTER_URL": "http://127.0.0.1:1"}, "Set MUSTER_TOKEN"),
-        (["jobs"], {"MUSTER_URL": "http://127.0.0.1:1", "MUSTER_TOKEN": "x"}, "Cannot reach Muster"),
+        (["run", "--sweep", "LR", "true"], {}, "--sweep: Write NAME=VALUE"),
+        (["run", "--sweep", "LR=1,1", "true"], {}, "--sweep: '1' is given twice"),
+        (["secret", "set", "TOKEN", "value"], {}, "Give only the name"),
         (["jobs"], {"MUSTER_URL": "localhost:1"}, "must start with http://"),
-        (["jobs"], {"MUSTER_DATA": "/another/folder"}, "No server is running"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -146,6 +146,7 @@ def test_a_mistake_gets_a_clear_error(muster, arguments, env, said):
 
 
 def test_the_token_is_not_sent_to_the_port_of_a_server_that_died(server):
+    assert "No server is running" in server.cli("jobs", env={"MUSTER_DATA": "/another"}, status=69).stderr
     server.stop(signal.SIGKILL)
     assert "No server is running" in server.cli("jobs", status=69).stderr
 

@@ -146,3 +146,17 @@ def test_a_large_sweep_costs_no_query_for_each_job(pool, django_assert_max_num_q
         sweep_id, _ = sweep(pool, grid={"N": [*range(300)]}, max_parallel=2)
         pool.admin.ok("POST", f"sweeps/{sweep_id}/cancel/")
     assert progress(pool, sweep_id) == {"cancelled": 300}
+
+
+def test_its_page_shows_an_outsider_the_progress_and_neither_values_nor_controls(pool):
+    sweep_id, _ = sweep(pool, grid={"KEY": ["private"]}, by=pool.user("ada"))
+    outsider, url = pool.user("bob").browser(), f"/sweeps/{sweep_id}/"
+    for pages, trusted in ((outsider, False), (pool.admin.browser(), True)):
+        text = pages.get(url).text
+        assert [words in text for words in ("0 of 1 done", "private", "Cancel the sweep")] == [
+            True,
+            trusted,
+            trusted,
+        ]
+    assert [outsider.post(url + action).status_code for action in ("cancel/", "rerun/")] == [403, 403]
+    assert outsider.get("/jobs/1/outputs/").status_code == 403

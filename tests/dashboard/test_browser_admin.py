@@ -187,4 +187,4 @@ def test_an_invited_user_sets_a_password_makes_a_token_and_is_signed_out_when_de
     admin.get_by_role("button", name="Deactivate", exact=True).click()
     admin.get_by_role("button", name="Deactivate the user").click()
     expect(ada.get_by_role("heading", name="Sign in")).to_be_visible()
-    simulated.cli("queues", env=env, status=1)
+    simulated.cli("queues", env=env, status=77)

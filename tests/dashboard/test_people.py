@@ -75,3 +75,12 @@ def test_a_mistake_is_named_and_what_was_typed_is_kept(pool, pages, url, fields,
         True,
     ) * 3
     assert pool.user("eve").browser().post(url, fields).status_code == 403
+
+
+def test_only_an_admin_gives_a_unix_account_and_no_two_users_share_one(pool, pages):
+    ada, _ = pool.user("ada"), pool.user("bob")
+    ada.refused(403, "PATCH", "users/ada/", {"unix": "bob"})
+    assert "Unix account's name" in pool.admin.refused(400, "PATCH", "users/ada/", {"unix": "-u root"})
+    pages.post("/people/ada/", {"action": "save", "unix": " lovelace "})
+    assert pages.post("/people/bob/", {"action": "save", "unix": "lovelace"}).status_code == 409
+    assert [one["unix"] for one in pool.admin.get("users/")["results"]] == ["lovelace", None, None]

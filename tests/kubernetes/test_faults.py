@@ -8,6 +8,7 @@ import pytest
 from clusters.models import Node
 from control import driver, health
 from control.invariants import violations
+from control.launching import render_launch
 from jobs.models import Attempt
 from muster.submitters.contract import Harness
 from muster.submitters.kubernetes import names
@@ -60,7 +61,7 @@ def calls(monkeypatch, lab):
 
 def launch_of(pool, job_id):
     attempt = Attempt.objects.filter(job=job_id).last()
-    return driver._render(attempt, list(attempt.tasks.all()), pool.submitter)
+    return render_launch(attempt, list(attempt.tasks.all()), pool.submitter)
 
 
 def outcomes(pool, job_id):

@@ -10,7 +10,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.process import Server
+from tests.process import FreshServer
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -48,7 +48,7 @@ def test_an_installed_muster_serves_styled_pages_and_runs_the_example(source, tm
     run(sys.executable, "-m", "pip", "--python", venv, "install", "--no-compile", *offline, requirement)
     shutil.rmtree(source)
 
-    with Server(tmp_path, program=venv / "bin" / "muster") as server:
+    with FreshServer(tmp_path, program=venv / "bin" / "muster") as server:
         server.start()
         with httpx.Client(base_url=server.url, follow_redirects=True, trust_env=False) as browser:
             page = browser.get(server.link).text

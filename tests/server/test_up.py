@@ -11,14 +11,14 @@ import psutil
 import pytest
 
 from tests.documents import job
-from tests.process import Server
+from tests.process import FreshServer
 from tests.submitters.support import is_running
 
 pytestmark = pytest.mark.slow
 
 
 def test_the_first_start_needs_nothing_and_keeps_its_secrets_private(tmp_path):
-    with Server(
+    with FreshServer(
         tmp_path, env={"CELERY_BROKER_URL": "redis://127.0.0.1:1", "SERVER_SECRET": "s3cret"}
     ) as server:
         server.start()
@@ -94,7 +94,7 @@ def test_a_huge_body_is_refused_by_its_limit(shared_server, chunked):
 )
 def test_a_bad_setting_is_named(tmp_path, arguments, env, said):
     (tmp_path / "bad.yaml").write_text("clusters: [{name: a, submitter: local, nodez: []}]")
-    with Server(tmp_path) as server:
+    with FreshServer(tmp_path) as server:
         assert said in server.cli("up", "--port", 0, "--data", "data", *arguments, env=env, status=1).stderr
 
 

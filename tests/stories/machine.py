@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.process import MUSTER, Server
+from tests.process import MUSTER, FreshServer
 from tests.waiting import eventually
 
 REPOSITORY = Path(__file__).parents[2]
@@ -76,7 +76,7 @@ class Machine:
         return [*self._enter, "setpriv", "--reuid", name, "--regid", name, "--init-groups"]
 
 
-class Account(Server):
+class Account(FreshServer):
     """`cli` and `start` run as it, with nothing in the environment but what a login gives."""
 
     def __init__(self, machine, name):

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from tests.process import MUSTER, Server
+from tests.process import MUSTER, FreshServer
 from tests.stories.machine import REPOSITORY
 
 pytestmark = pytest.mark.slow
@@ -15,7 +15,7 @@ def test_its_commands_run_and_print_what_it_shows(tmp_path):
     start, *commands = (text for kind, text in blocks if kind == "sh")
     assert start == "muster up\n"
     shutil.copytree(REPOSITORY / "examples", tmp_path / "examples", ignore=shutil.ignore_patterns("*-[0-9]*"))
-    with Server(tmp_path) as server:
+    with FreshServer(tmp_path) as server:
         env = server.start().env | {"PATH": f"{MUSTER.parent}:{server.env['PATH']}"}
         script = ["sh", "-ec", "exec 2>&1\n" + "".join(commands)]
         ran = subprocess.run(script, env=env, cwd=tmp_path, text=True, stdout=subprocess.PIPE)

@@ -2,6 +2,8 @@
 
 It reads a line of JSON, and answers with one. A stream of bytes may follow either. It has no rights but
 those of the account that it runs as, and never runs as root.
+
+After an upgrade the old version's supervisors still call it, so the form of an errand may not change.
 """
 
 import json

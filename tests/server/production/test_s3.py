@@ -91,6 +91,17 @@ def test_a_web_server_that_shares_no_folder_serves_the_log(stack, s3):
     assert stack.checks()["logs"]["ok"]
 
 
+def test_an_upload_reaches_its_task_through_the_bucket(stack, s3, tmp_path):
+    for version in ("first", "second"):
+        (tmp_path / version).write_text(f"{version}\n")
+        upload = stack.client.upload(tmp_path)
+    assert sorted(stored(s3[0], "uploads")) == [b"first\n", b"second\n"]
+    assert (
+        "".join(stack.client.follow(stack.client.submit(job("cat *", upload=upload.id)).id))
+        == "first\nsecond\n"
+    )
+
+
 def test_the_middle_of_a_long_log_leaves_the_bucket(stack, s3):
     job_id = stack.reach(stack.client.submit(job("seq 500000")).id, "succeeded").id
     eventually(
