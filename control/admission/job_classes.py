@@ -52,6 +52,9 @@ def class_for(
     ]
     helpers = (name for name in tailoring.sizes if name not in spec.roles)
     roles += ({"name": name, "replicas": 1, "size": dict(tailoring.sizes[name])} for name in helpers)
+    if spec.nodes:
+        # Helpers too: a back end that picks nodes may put one there, and the tasks have to fit beside it.
+        roles = [role | {"nodes": sorted(spec.nodes)} for role in roles]
     shape: dict[str, Any] = {
         "priority": spec.priority,
         "roles": roles,

@@ -11,6 +11,7 @@ from jobs.lifecycle.reruns import latest_reruns
 from jobs.models import Caller, Job
 from jobs.states import State
 from muster.specs.errors import Conflict
+from muster.specs.job import JobSpec
 from muster.specs.merge_patch import patched
 from muster.specs.queue_inheritance import inherited
 from muster.specs.uploads import UPLOADED_FROM
@@ -25,6 +26,8 @@ def rerun_document(job: Job, changes: Mapping[str, Any], pool_state: PoolState) 
     # The stored document names its cluster even if nobody chose one, and another queue may have another.
     if "queue" in changes and job.cluster.name == _cluster_of_its_queue(job, pool_state):
         del document["cluster"]
+    if changes.get("nodes") and not _are_nodes_of_its_cluster(changes["nodes"], job, pool_state):
+        document.pop("cluster", None)
     caller = Caller.objects.filter(job=job).first()
     if caller and "in_place" not in changes:
         document["in_place"] = _kept_variables(job)
@@ -48,6 +51,11 @@ def _cluster_of_its_queue(job: Job, pool_state: PoolState) -> str | None:
     settings, path = pool_state.tree.settings, job.queue.path
     named = inherited(settings, path, "cluster") if path in settings else None
     return named or next(iter(pool_state.clusters), None)
+
+
+def _are_nodes_of_its_cluster(typed: object, job: Job, pool_state: PoolState) -> bool:
+    nodes = JobSpec.parse(job.document | {"nodes": typed}).nodes or ()
+    return all(node in pool_state.nodes.get(job.cluster.name, ()) for node in nodes)
 
 
 def _kept_variables(job: Job) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from accounts.encryption import seal
 from accounts.models import User
 from accounts.secrets import no_such_secret
 from clusters.models import Cluster
+from control.admission.cluster_choice import choose_cluster
 from control.admission.grace_limits import with_capped_grace
 from control.admission.job_checks import check_submitter_supports, open_submitter, time_limit_problems
 from control.admission.job_classes import class_for, origin_of
@@ -27,12 +28,11 @@ from muster.specs.errors import (
     Forbidden,
     NotFound,
     Problem,
-    quoted,
     suggest,
 )
 from muster.specs.importers import Imported
 from muster.specs.job import DEFAULT_FINISH_TIMEOUT, InPlace, JobSpec
-from muster.specs.queue_inheritance import default_time_limit, inherited
+from muster.specs.queue_inheritance import default_time_limit
 from muster.specs.queue_paths import full_path
 from muster.specs.uploads import UPLOADED_FROM
 from muster.submitters.protocol import Arrival
@@ -80,7 +80,7 @@ class _Resolver:
 
         # Choose the queue and the cluster, and check that they can take the job.
         queue, tree = self._queue(spec), self._pool_state.tree
-        cluster = self._cluster(spec, queue)
+        cluster = self._pool_state.clusters[choose_cluster(spec, queue.path, self._pool_state)]
         submitter = open_submitter(cluster, self._owner)
         notes += submitter.check(spec.largest())
         check_submitter_supports(spec.largest(), cluster, submitter)
@@ -144,17 +144,6 @@ class _Resolver:
         if not tree.may_submit(owner, queue.path):
             raise Forbidden.at("queue", f"{owner.username} is not among the submitters of {queue.path}.")
         return queue
-
-    def _cluster(self, spec: JobSpec, queue: Queue) -> Cluster:
-        clusters = self._pool_state.clusters
-        name = (
-            spec.cluster
-            or inherited(self._pool_state.tree.settings, queue.path, "cluster")
-            or next(iter(clusters))
-        )
-        if name not in clusters:
-            raise CannotRun.at("cluster", f"There is no cluster {quoted(name)}. {suggest(name, clusters)}")
-        return clusters[name]
 
     @cached_property
     def _default_queue(self) -> str:

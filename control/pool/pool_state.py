@@ -235,7 +235,9 @@ def _read_nodes(cluster_id: int, known: Mapping[str, NodeRow]) -> dict[str, Node
         if not (row := kept.get(name)):
             in_service, taints = up and not drained and not cordoned, tuple(map(Taint._make, taints))
             own = devices[node_id]
-            node = view.Node(name, capacity, list(own.values()), labels, in_service, taints, external, why)
+            node = view.Node(
+                name, capacity, list(own.values()), labels, in_service, taints, external, why, not up
+            )
             row = NodeRow(node_id, revision, node, list(own))
         elif row.node.external != external:
             row = row._replace(node=replace(row.node, external=external))

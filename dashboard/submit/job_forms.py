@@ -40,6 +40,7 @@ _LIMITS = (
     "retries",
     "priority",
     "preemption",
+    "nodes",
     "within",
 )
 
@@ -95,12 +96,13 @@ class JobForm(TextForm):
     priority = line("Priority", "0")
     preemption = choice("May be preempted", {"": "while borrowing", "anytime": "anytime", "never": "never"})
     cluster = line("Cluster", "the queue's")
+    nodes = line("Only on these nodes", "any, or names: gpu01, gpu[04-06]")
     within = line("Keep its tasks in one", "node label, e.g. rack")
     more = lines("Other keys, as YAML", "grace: 2m", rows=2)
 
     SWEEP = ("sweep", "points", "max_parallel")
     TIMING = ("not_before", "on_time_limit", "stop_signal")
-    ADVANCED = ("env", "retries", "priority", "preemption", "cluster", "within", "more")
+    ADVANCED = ("env", "retries", "priority", "preemption", "cluster", "nodes", "within", "more")
     notes: Sequence[str] = ()
     """Notes on what the import left out, if the form was just filled from another system's file."""
 
@@ -126,6 +128,12 @@ class JobForm(TextForm):
             )
         if rest.get("on_time_limit") == "fail":
             del rest["on_time_limit"]
+        if (
+            isinstance(nodes := rest.get("nodes"), list)
+            and nodes
+            and all(_fits_a_field("", n) for n in nodes)
+        ):
+            rest["nodes"] = ", ".join(nodes)
         data = _take_texts(rest, (*_PLAIN, *_LIMITS))
         data |= {"env": _take_variables(rest)} | _take_sweep(rest)
         for number, (name, role) in enumerate(roles.items()):

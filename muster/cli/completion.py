@@ -1,4 +1,4 @@
-"""Tab completion of job ids and queue paths. If the server does not answer, nothing is offered."""
+"""Tab completion of job ids, nodes and queue paths. If the server does not answer, nothing is offered."""
 
 from collections.abc import Callable, Iterable
 from itertools import islice
@@ -27,6 +27,10 @@ def job_ids(incomplete: str) -> Offers:
     return _offers(
         lambda client: ((j.id, j.state) for j in client.jobs(owner=client.me().username)), incomplete
     )
+
+
+def node_names(incomplete: str) -> Offers:
+    return _offers(lambda client: ((node.name, node.state) for node in client.nodes()), incomplete)
 
 
 def queue_paths(incomplete: str) -> Offers:

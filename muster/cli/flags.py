@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from muster.cli.completion import queue_paths
+from muster.cli.completion import node_names, queue_paths
 from muster.cli.output import tell
 from muster.client import ApiError, Client
 from muster.specs import default_variables
@@ -24,6 +24,12 @@ GpuModels = Annotated[list[str] | None, typer.Option(help="Such as A100. Repeat 
 Cpus = Annotated[str | None, typer.Option(metavar="N", help="Cores for each worker.")]
 Memory = Annotated[str | None, typer.Option(help="For each worker, such as 16Gi.")]
 Queue = Annotated[str | None, typer.Option(autocompletion=queue_paths)]
+Nodes = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NAME", autocompletion=node_names, help="Run only there. Repeat it to allow several."
+    ),
+]
 TimeLimit = Annotated[str | None, typer.Option(help="The time limit, such as 2h.")]
 Secrets = Annotated[list[str] | None, typer.Option(metavar="NAME", help="One of yours, as a variable.")]
 Ports = Annotated[list[str] | None, typer.Option(metavar="NAME", help="A free port, in MUSTER_PORT_NAME.")]
@@ -46,6 +52,7 @@ _FLAGS = {
     "resources.cpu": "--cpu",
     "resources.memory": "--memory",
     "gpu_model": "--gpu-model",
+    "nodes": "--node",
     "time_limit": "--time",
     "secrets": "--secret",
     "ports": "--port",

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from muster.cli.completion import node_names
 from muster.cli.output import AsJson, connect, print_json, print_table, tell
 from muster.client.errors import NoServer
 from muster.specs.errors import quoted, suggest
@@ -12,7 +13,7 @@ from muster.specs.quantities import CPU, GPU, MEMORY, devices_first
 from muster.specs.replies import Device, Node
 from muster.specs.reply_text import describe_amounts, describe_holder, describe_used_of
 
-NodeName = Annotated[str, typer.Argument(metavar="NODE")]
+NodeName = Annotated[str, typer.Argument(metavar="NODE", autocompletion=node_names)]
 InCluster = Annotated[str | None, typer.Option(help="Needed only if several have a node of that name.")]
 
 

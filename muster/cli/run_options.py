@@ -36,6 +36,7 @@ class RunOptions:
     framework: Annotated[str | None, typer.Option(help=", ".join(FRAMEWORKS) + ".")] = None
     queue: flags.Queue = None
     cluster: str | None = None
+    node: flags.Nodes = None
     time: flags.TimeLimit = None
     on_time_limit: Annotated[str | None, typer.Option(help="fail (the default) or requeue.")] = None
     begin: Annotated[str | None, typer.Option(metavar="TIME", help="Not before, such as 22:00 or +2h.")] = (
@@ -84,6 +85,7 @@ class RunOptions:
             "name": self.name or None,
             "queue": self.queue,
             "cluster": self.cluster,
+            "nodes": [] if self.node == [""] else self.node or None,
             "framework": self.framework,
             "image": self.image,
             "setup": self.setup,

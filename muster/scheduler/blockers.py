@@ -18,6 +18,7 @@ from muster.scheduler.policy.feasibility import (
     free_totals,
     model_names_suffix,
     most_tasks,
+    room_has,
     ruled_out,
     too_few_nodes,
     total_for,
@@ -36,7 +37,7 @@ from muster.specs.quantities import (
     is_device,
 )
 from muster.specs.replies import Blocker
-from muster.specs.reply_text import name_jobs
+from muster.specs.reply_text import name_jobs, the_nodes
 
 MAX_DEVICES_NAMED = 4
 MAX_REASONS_NAMED = 3
@@ -99,15 +100,21 @@ class BlockerFinder:
         variants = state.variants(request)
         if (shape := request.room_key) not in self._room_blockers:
             self._placements[shape] = fits = place(node_set, variants, request.within)
-            self._room_blockers[shape] = (
-                [] if fits else _lack_of_room(request, node_set, self._totals(request.cluster))
-            )
+            self._room_blockers[shape] = [] if fits else self._lack_of_room(request, node_set)
         blockers += [*booked, *self._room_blockers[shape]]
         blockers += [
             self._reserved_for(reservation) for reservation in self._reservations_in_the_way(request, job_id)
         ]
         # The snapshot may have listed fewer of the class's jobs than could start.
         return blockers or [Blocker(kind="behind", message="Waits its turn behind older jobs.")]
+
+    def _lack_of_room(self, request: Request, node_set: NodeSet) -> list[Blocker]:
+        if not request.nodes:
+            return _lack_of_room(request, node_set, self._totals(request.cluster))
+        free = {name: node_set.free[name] for name in request.nodes if name in node_set.free}
+        named = NodeSet(node_set.cluster.open_to(request), free, node_set.all_nodes.scorer)
+        unusable = list(_named_out_of_service(request, named))
+        return [*_lack_of_room(request, named, free_totals(named.all_nodes)), *unusable] if free else unusable
 
     def _short(self, request: Request, usage: Resources) -> list[Bound]:
         return [bound for bound in self._state.quota.bounds(request, usage) if bound.need > bound.left]
@@ -133,6 +140,8 @@ class BlockerFinder:
         limited = {bound.queue for bound in bounds if bound.reserved}
         for reservation in state.reservations.values():
             nodes = reservation.nodes_in(request.cluster)
+            if request.nodes:
+                nodes = nodes & set(request.nodes)
             on_nodes = (nodes and reservation.variant.device_groups & device_groups) or (
                 fits and fits.nodes & nodes
             )
@@ -142,6 +151,7 @@ class BlockerFinder:
             reservation
             for reservation in state.claims.values()
             if reservation.request.cluster == request.cluster
+            and not (request.nodes and reservation.nodes_in(request.cluster).isdisjoint(request.nodes))
         ]
         yield from [
             reservation for reservation in claims if reservation.variant.device_groups & device_groups
@@ -207,11 +217,21 @@ def _lack_of_room(request: Request, node_set: NodeSet, totals: Counter[str | Dev
     kinds = [blocker.resource for blocker in lacking if blocker.resource] or list(request.ask)
     doubts = [blocker for blocker in node_set.cluster.why_in_doubt if blocker.resource in kinds]
     blockers = [*doubts[:MAX_DEVICES_NAMED], *_devices_used_outside(request, node_set, kinds), *lacking]
-    blockers += [*_faulty_devices(node_set, kinds), *_cpu_or_memory_used_outside(node_set, kinds)]
+    blockers += [*_faulty_devices(node_set, kinds), *_cpu_or_memory_used_outside(request, node_set, kinds)]
     if node_set.cluster.grows:
         message = f"The cluster {request.cluster} grows, so it may add a node that has the room."
         blockers.append(Blocker(kind="provisioning", message=message))
     return blockers
+
+
+def _named_out_of_service(request: Request, named: NodeSet) -> Iterator[Blocker]:
+    for name in [name for name in request.nodes if name not in named.free][:MAX_REASONS_NAMED]:
+        if not (node := named.cluster.by_name.get(name)):
+            state = "no longer in the cluster"
+        else:
+            state = "down" if node.is_down else "drained"
+            state += f" ({node.drain_reason.rstrip('.')})" if node.drain_reason else ""
+        yield Blocker(kind="node_down", message=f"It asks for the node {name}, which is {state}.")
 
 
 def _devices_used_outside(request: Request, node_set: NodeSet, kinds: Sequence[str]) -> Iterator[Blocker]:
@@ -237,10 +257,13 @@ def _devices_used_outside(request: Request, node_set: NodeSet, kinds: Sequence[s
             )
 
 
-def _cpu_or_memory_used_outside(node_set: NodeSet, kinds: Sequence[str]) -> Iterator[Blocker]:
+def _cpu_or_memory_used_outside(
+    request: Request, node_set: NodeSet, kinds: Sequence[str]
+) -> Iterator[Blocker]:
     for resource in (kind for kind in kinds if not is_device(kind)):
         if amount := node_set.cluster.used_outside[resource]:
-            message = f"Work outside Muster takes {format_amount(resource, amount)} of the cluster."
+            room = the_nodes(request.nodes) if request.nodes else "the cluster"
+            message = f"Work outside Muster takes {format_amount(resource, amount)} of {room}."
             yield Blocker(kind="external", message=message, resource=resource)
 
 
@@ -265,7 +288,7 @@ def _short_of_capacity(
             yield Blocker(
                 kind="capacity",
                 message=f"Needs {format_amount(resource, need)}, "
-                f"and the cluster {request.cluster} has {has}{_out_of_service(node_set)}.",
+                f"and {room_has(request)} {has}{_out_of_service(node_set)}.",
                 resource=resource,
                 short=as_number(resource, need - free),
             )
@@ -292,13 +315,14 @@ def _scattered(request: Request, node_set: NodeSet) -> Blocker:
         message = f"Its {need_nodes}, and {able:,} {'has' if able == 1 else 'have'} room for one"
         return Blocker(kind="fragmentation", message=f"{message}{_out_of_service(node_set)}.{barred}")
     where = f" in one {request.within}" if request.within else ""
-    message = f"Enough is free in all, but not on nodes{where} that could hold every role together"
+    enough = f"Enough is free {f'on {the_nodes(request.nodes)}' if request.nodes else 'in all'}"
+    message = f"{enough}, but not on nodes{where} that could hold every role together"
     barred = ""
     for role in request.roles:
         if (fit := most_tasks(role, node_set, request.within)) < role.replicas:
             barred = ruled_out(role, node_set.cluster)
             message = (
-                f"Enough is free in all, but {'' if barred else 'it is scattered: '}only {fit} "
+                f"{enough}, but {'' if barred else 'it is scattered: '}only {fit} "
                 f"of {role.replicas} {role.name} tasks ({format_resources(role.size)} each) would fit{where}"
             )
             break

@@ -37,6 +37,7 @@ from muster.specs.fields import (
     matching,
     one_or_many,
 )
+from muster.specs.host_lists import distinct_hosts
 from muster.specs.moments import Moment
 from muster.specs.process_settings import ProcessSettings
 from muster.specs.quantities import (
@@ -112,6 +113,12 @@ def _only_names(value: object) -> object:
 _Ports = Annotated[
     list[_PortName], Field(max_length=16), BeforeValidator(one_or_many), AfterValidator(_distinct_ports)
 ]
+_Nodes = Annotated[
+    list[Line],
+    FAIL_FAST,
+    BeforeValidator(one_or_many),
+    AfterValidator(lambda entries: distinct_hosts(",".join(entries))),
+]
 _EarlierJob = Annotated[
     int | str,
     PlainValidator(lambda value: _id_or_name(_LINE.validate_python(value))),
@@ -140,6 +147,8 @@ class RoleSpec(Document):
     def explain_unknown_key(cls, key: str) -> str:
         if (resource := key.lower().removesuffix("s")) in (CPU, MEMORY, GPU):
             return f"Unknown key. Put it under the role's resources, as resources: {{{resource}: ...}}."
+        if key in ("node", "nodes"):
+            return "Unknown key. It belongs to the job, for all its roles: nodes: [gpu01]."
         return super().explain_unknown_key(key)
 
     @model_validator(mode="after")
@@ -212,6 +221,7 @@ class JobSpec(Document):
     name: Annotated[Line, at_most_characters(200)]
     queue: Line | None = None
     cluster: Line | None = None
+    nodes: _Nodes | None = None
     framework: Line = "generic"
     image: Line | None = None
     command: Command | None = None

@@ -5,6 +5,17 @@ from typing import Any, NamedTuple, Self
 
 NODE_NAME = "metadata.name"
 """A condition on this key is about the node's name."""
+_NODE_LIST = "muster/one-of:"
+
+
+def node_list_label(names: Sequence[str]) -> str:
+    """A label that only these nodes have. Unlike `NODE_NAME`, it lets the scheduler treat the rest alike."""
+    return _NODE_LIST + ",".join(names)
+
+
+def nodes_with_label(key: str) -> list[str]:
+    """The names that `node_list_label` made the key from. Empty for any other key."""
+    return key.removeprefix(_NODE_LIST).split(",") if key.startswith(_NODE_LIST) else []
 
 
 class Taint(NamedTuple):

@@ -58,6 +58,12 @@ def describe_devices(devices: Mapping[str, Sequence[str]]) -> str:
     return "; ".join(f"{kind} {', '.join(addresses)}" for kind, addresses in devices.items())
 
 
+def the_nodes(names: Sequence[str], most: int = 4) -> str:
+    """Such as "the node a", or "the nodes a, b and c"."""
+    *first, last = names if len(names) <= most else [*names[: most - 1], f"{len(names) - most + 1:,} more"]
+    return f"the nodes {', '.join(first)} and {last}" if first else f"the node {last}"
+
+
 def name_jobs(ids: Sequence[int], count: int | None = None) -> str:
     """'job 3', 'jobs 3 and 4', or 'jobs 3, 4, 5, 6, 7 and 20 more'. `count` is for a list that is partial."""
     count = len(ids) if count is None else count

@@ -32,6 +32,7 @@ _HINTS = {
     "max_replicas": "Makes the role elastic: each attempt has from replicas to this many tasks.",
     "resize_after": "How long room has to stay idle before the job restarts to grow. By default 5m.",
     "finish_timeout": "How long other workers get to end, after the master or chief has succeeded.",
+    "nodes": "The only nodes that a job may use, or those that a booking closes. Such as [gpu01, gpu02].",
     "within": "A node label, such as rack. All tasks go on nodes with one value of it.",
     "after": "Jobs that have to succeed first: ids, or names in this file.",
     "after_end": "Jobs that have to end first, in any way. singleton is your unfinished jobs of this name.",

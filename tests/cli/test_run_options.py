@@ -32,6 +32,12 @@ def test_only_what_is_given_changes():
     assert new.task_limits("w", {})["memory"] == 2**31
 
 
+def test_a_rerun_keeps_replaces_or_drops_its_nodes():
+    document = {"roles": {"w": {}}, "nodes": ["a", "b"]}
+    changed = (rerun(document, node=typed).nodes for typed in (None, ["c", "d[1-2]"], [""]))
+    assert list(changed) == [["a", "b"], ["c", "d1", "d2"], None]
+
+
 def test_a_new_command_replaces_that_of_each_worker():
     document = {"command": ["a"], "args": ["x"], "framework": "pytorch"}
     new = rerun(document | {"roles": {"master": {"command": "own"}, "worker": {}}}, ["b"])

@@ -76,6 +76,16 @@ def test_what_a_script_leaves_out_is_left_to_the_cluster():
     assert document["slurm"].keys() == {"script", "ntasks"}
 
 
+@pytest.mark.parametrize(
+    ("line", "replicas"),
+    [("", 3), ("-N3", 3), ("-N1", 1), ("-N1-2", 2), ("-N2-8", 3), ("-n2", 2), ("-n6", 3)],
+)
+def test_a_script_gets_all_of_its_nodelist_unless_it_allows_fewer(line, replicas):
+    document = read(script(f"-w gpu[09-10],gpu09,big {line}")).document
+    assert document["nodes"] == ["gpu09", "gpu10", "big"]
+    assert document["roles"]["worker"]["replicas"] == replicas
+
+
 def test_a_script_from_windows_is_the_same_script():
     text = script("-J a", "--time 5")
     assert read("\ufeff" + text.replace("\n", "\r\n")).document == read(text).document
@@ -90,7 +100,10 @@ def test_a_script_in_another_encoding_is_refused_at_its_line():
     ("line", "words"),
     [
         ("-C a100", "Line 3, --constraint: Muster's nodes have no features."),
-        ("-w node7", "Line 3, --nodelist: Muster chooses"),
+        ("-N2 -w node7", "Line 3, --nodelist: The script needs 2 nodes, and this names 1."),
+        ("-n4 --ntasks-per-node=1 -w a,b", "Line 3, --nodelist: The script needs 4 nodes"),
+        ("-w ./hosts", "Line 3, --nodelist: Muster reads no file"),
+        ("-w gpu[3-1]", "Line 3, --nodelist: 'gpu[3-1]' has a malformed range."),
         ("--exclusive", "Line 3, --exclusive: Under Slurm this gives the job all"),
         ("-i data.txt", "Line 3, --input: A job has no standard input."),
         ("-m cyclic", "Line 3, --distribution: Muster numbers"),

@@ -27,6 +27,18 @@ def nodes_of(pool, document):
     return sorted(task["node"].rpartition("-")[2] for task in pool.run(document, "running")["tasks"])
 
 
+def test_a_job_runs_only_on_the_nodes_that_it_names(nodes, lab, on_nodes):
+    for name in "abc":
+        nodes.add(name)
+    pool = on_nodes()
+    names_of = {short: node["name"] for short, node in listed(pool).items()}
+    assert nodes_of(pool, job(gpu=3, replicas=2, nodes=[names_of["b"], names_of["c"]])) == ["b", "c"]
+    assert sorted(pod["spec"]["nodeName"] for pod in lab.pods()) == [names_of["b"], names_of["c"]]
+    waiting = pool.admin.submit(job(gpu=2, nodes=names_of["c"]))
+    pool.settle()
+    assert f"the node {names_of['c']} has 1 free" in pool.admin.job(waiting)["waiting"]["summary"]
+
+
 def test_nodes_are_followed(nodes, lab, on_nodes):
     first = nodes.add(
         "a",

@@ -62,9 +62,9 @@ def nodes_with_free(*free, gpu=4):
     return [node(f"n{number}", gpu=gpu, busy=range(count, gpu)) for number, count in enumerate(free)]
 
 
-def role(name="worker", replicas=1, models=(), apart=False, up_to=0, **size):
+def role(name="worker", replicas=1, models=(), apart=False, up_to=0, on=(), **size):
     rules = NodeRules(apart=True) if apart else None
-    return Role(name, replicas, amounts(**size), tuple(models), rules, up_to, 300 if up_to else 0)
+    return Role(name, replicas, amounts(**size), tuple(models), rules, up_to, 300 if up_to else 0, tuple(on))
 
 
 @dataclass(frozen=True)

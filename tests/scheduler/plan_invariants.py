@@ -77,6 +77,8 @@ def check_gang(state, start):
     for role in request.roles:
         assert len(models[role.name]) <= 1
         assert all(model_matches(typed, model) for typed in role.gpu_models for model in models[role.name])
+    if request.nodes:
+        assert {member.node for member in start.members} <= set(request.nodes)
     if request.within:
         assert len({nodes[member.node].labels[request.within] for member in start.members}) == 1
 

@@ -58,13 +58,13 @@ NODE = st.builds(
 
 @st.composite
 def jobs(draw):
-    roles = []
+    roles, on = [], draw(st.sampled_from([(), (), (), (), ["n0"], ["n1"], ["n0", "n2"]]))
     for name in ["worker", "helper"][: draw(st.sampled_from([1, 1, 2]))]:
         gpus = draw(st.sampled_from([{}, *({"gpu": amount} for amount in (0.3, 0.6, 1, 1, 2, 4))]))
         models = draw(st.sampled_from([(), (), ["A100"], ["H100"]])) if gpus else ()
         replicas, apart = draw(st.sampled_from([1, 1, 2, 3])), draw(st.sampled_from([False, False, True]))
         up_to = draw(st.sampled_from([0, 0, 0, 6])) if name == "worker" else 0
-        roles.append(role(name, replicas, models, apart, up_to, cpu=draw(st.integers(1, 4)), **gpus))
+        roles.append(role(name, replicas, models, apart, up_to, on, cpu=draw(st.integers(1, 4)), **gpus))
     return job(
         *roles,
         queue=draw(st.sampled_from(LEAVES)),

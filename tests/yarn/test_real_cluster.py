@@ -47,6 +47,22 @@ def test_setup_finds_its_owners_cache_and_nobody_elses(on_yarn, tmp_path):
         assert user.job(job_id)["reason"] == f"setup exited with code 4: {count}"
 
 
+def test_tasks_run_only_on_the_node_that_the_job_names(on_yarn, hadoop):
+    """Left alone, YARN spreads so many containers over both nodes."""
+    pool = on_yarn()
+    for node in NODES:
+        job_id = pool.admin.submit(job("echo $NM_HOST", 4, nodes=node))
+        pool.reach(job_id, "succeeded")
+        done = pool.admin.job(job_id)
+        assert [task["node"] for task in done["tasks"] if task["role"] == "worker"] == [node] * 4
+        assert {pool.admin.log(job_id, f"task=worker-{index}") for index in range(4)} == {f"{node}\n"}
+        assert len(done["attempts"]) == 1
+        until_clean(pool, hadoop)
+    pool.reach(failing := pool.admin.submit(job("exit 3", nodes=NODES[0])), "failed")
+    assert pool.admin.job(failing)["exit_code"] == 3
+    until_clean(pool, hadoop)
+
+
 def test_mxnet_finds_the_mean_and_its_page_shows_states_and_logs(hadoop, tmp_path, page):
     document = example("mxnet")
     document["roles"]["worker"]["resources"] = {"gpu": 2}

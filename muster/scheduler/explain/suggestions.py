@@ -42,6 +42,9 @@ class _Suggestions:
                 break
         if request.within and self._starts(replace(request, within="")):
             yield "without within"
+        any_node = [replace(role, nodes=()) for role in request.roles]
+        if request.nodes and self._starts(replace(request, roles=any_node)):
+            yield "without nodes"
         any_model = [replace(role, gpu_models=()) for role in request.roles]
         if any_model != list(request.roles) and self._starts(replace(request, roles=any_model)):
             yield "without gpu_model"

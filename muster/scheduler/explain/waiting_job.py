@@ -120,6 +120,7 @@ def _protected_victims(snapshot: Snapshot, decided: Plan, request: Request, job_
 def _other_cause(future: Forecast, decided: Plan, request: Request) -> str:
     """Why there is no estimate, or "" if running jobs are in the way."""
     state, cluster = decided.final_state, decided.final_state.snapshot.clusters[request.cluster]
+    cluster = cluster.open_to(request)
     if future.fails_on_timeout:
         return "If every job runs to its time limit, its gang.timeout ends first, and it fails."
     if cluster.outage or not (cluster.nodes or cluster.grows):
@@ -149,15 +150,17 @@ def _jobs_in_the_way(
     """The ids of the jobs without a time limit that it waits for.
 
     These are the ones that its reservation awaits, or else that use up its quota, or else that run on its
-    cluster.
+    nodes or its cluster.
     """
     awaited = state.reservations[job_id].record.awaits if job_id in state.reservations else frozenset()
     quota = Quotas(state.snapshot.queues, UsageTotals(unlimited))
     short = [bound for variant in state.variants(request) for bound in quota.exceeded(request, variant.usage)]
+    on_cluster = [running for running in unlimited if running.request.cluster == request.cluster]
     choices = (
         [running for running in unlimited if running.job.id in awaited],
         [running for running in unlimited if any(bound.is_used_by(request, running) for bound in short)],
-        [running for running in unlimited if running.request.cluster == request.cluster],
+        [running for running in on_cluster if any(share.node in request.nodes for share in running.shares)],
+        on_cluster,
     )
     return sorted(running.job.id for running in next(filter(None, choices), unlimited))
 

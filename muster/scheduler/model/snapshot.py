@@ -23,7 +23,7 @@ from muster.scheduler.model.node_capacity import (
 )
 from muster.specs.budgets import Period
 from muster.specs.job import DEFAULT_GRACE, Preemption
-from muster.specs.node_rules import NODE_NAME, NodeRules, Taint
+from muster.specs.node_rules import NODE_NAME, NodeRules, Taint, node_list_label, nodes_with_label
 from muster.specs.quantities import CPU, GPU, MEMORY, WHOLE, Resources, gang_total, is_device
 from muster.specs.queue_settings import QueueSettings
 from muster.specs.replies import Blocker
@@ -54,6 +54,7 @@ class Node:
     external: Resources = field(default_factory=dict)
     """The CPU and memory that are in use outside Muster."""
     drain_reason: str = ""
+    is_down: bool = False
     distinguishing_labels: tuple[tuple[str, str], ...] = ()
     """The labels that some request asks about."""
 
@@ -78,11 +79,11 @@ class Node:
             tuple(0 if device.external_user or device.fault else WHOLE for device in self.devices),
         )
 
-    def distinguished_by(self, keys: Set[str]) -> "Node":
-        labels = {**self.labels, NODE_NAME: self.name}
-        return replace(
-            self, distinguishing_labels=tuple((key, labels[key]) for key in sorted(keys & labels.keys()))
-        )
+    def distinguished_by(self, keys: Set[str], node_lists: Sequence[str] = ()) -> "Node":
+        """`node_lists` are the labels of the lists that name this node."""
+        labels = {**self.labels, NODE_NAME: self.name} | dict.fromkeys(node_lists, "")
+        wanted = tuple((key, labels[key]) for key in sorted(labels) if key in keys)
+        return self if wanted == self.distinguishing_labels else replace(self, distinguishing_labels=wanted)
 
 
 @dataclass(frozen=True)
@@ -105,9 +106,28 @@ class Cluster:
         wanted = self.distinguishing_keys | keys
         known: Cluster | None = self.memo.get(Cluster)
         if not (known and known.distinguishing_keys == wanted):
-            nodes = [node.distinguished_by(wanted) for node in self.nodes]
+            node_lists = defaultdict(list)
+            for key in wanted:
+                for name in nodes_with_label(key):
+                    node_lists[name].append(key)
+            nodes = [node.distinguished_by(wanted, node_lists.get(node.name, ())) for node in self.nodes]
             known = self.memo[Cluster] = replace(self, nodes=nodes, distinguishing_keys=wanted)
         return known
+
+    def open_to(self, request: "Request") -> "Cluster":
+        """The cluster with only the nodes that the request names, if it names any. That part never grows."""
+        if not (names := request.nodes):
+            return self
+        if names not in self._parts:
+            nodes = [self.by_name[name] for name in names if name in self.by_name]
+            in_doubt = [share for share in self.in_doubt if share.node in names]
+            why = self.why_in_doubt if in_doubt else ()
+            self._parts[names] = replace(self, nodes=nodes, grows=False, in_doubt=in_doubt, why_in_doubt=why)
+        return self._parts[names]
+
+    @cached_property
+    def _parts(self) -> dict[tuple[str, ...], "Cluster"]:
+        return {}
 
     @cached_property
     def memo(self) -> dict[type, Any]:
@@ -173,6 +193,8 @@ class Role:
     """Above `replicas` if the role is elastic. At most one role of a request is."""
     resize_after: float = 0
     """For how long more room has to stay idle before the job restarts to use it."""
+    nodes: Sequence[str] = ()
+    """If not empty, its tasks may use only these. All roles of a request have the same."""
 
 
 class TaskShape(NamedTuple):
@@ -211,8 +233,13 @@ class Request:
         return list(filter(is_device, self.ask)) or list(self.ask)
 
     @cached_property
+    def nodes(self) -> tuple[str, ...]:
+        return tuple(self.roles[0].nodes) if self.roles else ()
+
+    @cached_property
     def label_keys(self) -> frozenset[str]:
-        return frozenset(key for role in self.roles if role.rules for key in role.rules.label_keys)
+        keys = frozenset(key for role in self.roles if role.rules for key in role.rules.label_keys)
+        return keys | {node_list_label(self.nodes)} if self.nodes else keys
 
     @cached_property
     def task_count(self) -> int:
@@ -434,7 +461,10 @@ class Snapshot:
     bookings: Sequence[Booking] = ()
 
     def __post_init__(self) -> None:
-        if keys := frozenset[str]().union(*{waiting.request.label_keys for waiting in self.waiting}):
+        # An elastic job is placed again while it runs, to see whether it could grow or shrink.
+        elastic = {jobs[0].request.label_keys for jobs in self.running_by_request if jobs[0].request.elastic}
+        waiting = {waiting.request.label_keys for waiting in self.waiting}
+        if keys := frozenset[str]().union(*elastic, *waiting):
             clusters = {name: cluster.distinguished_by(keys) for name, cluster in self.clusters.items()}
             object.__setattr__(self, "clusters", clusters)
 

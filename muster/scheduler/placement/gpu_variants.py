@@ -8,7 +8,7 @@ from itertools import chain, islice, product
 from muster.scheduler.model.node_capacity import CARDS_AND_INSTANCES, NO_DEVICES, Batch, DeviceGroup, Need
 from muster.scheduler.model.snapshot import Cluster, Request, Role
 from muster.specs.gpu_models import is_mig, model_matches, model_resource
-from muster.specs.node_rules import Condition, NodeRules
+from muster.specs.node_rules import Condition, NodeRules, node_list_label
 from muster.specs.quantities import CPU, GPU, MEMORY, WHOLE, Resources, is_device
 
 # The most combinations of models to try, besides those that put every role on the same model.
@@ -30,6 +30,8 @@ class Variant:
 
 def variants_of(request: Request, cluster: Cluster) -> list[Variant]:
     """The same objects each time, as long as the cluster has the same device groups."""
+    if request.nodes:
+        cluster = cluster.open_to(request)
     known: dict[tuple[DeviceGroup, ...], list[Variant]] = request.known_variants
     if (variants := known.get(cluster.device_groups)) is None:
         variants = known.setdefault(cluster.device_groups, _variants(request, cluster))
@@ -74,6 +76,9 @@ def need_of(role: Role, model: str) -> Need:
 
 def _rules_with(role: Role, model: str) -> NodeRules | None:
     rules = role.rules
+    if role.nodes:
+        named = Condition(node_list_label(role.nodes), "Exists")
+        rules = (rules or NodeRules()).requiring("its list of nodes", named)
     if rules and (label := rules.gpu_model_label):
         same = Condition(label, "DoesNotExist"), Condition(label, "In", (model,))
         rules = rules.requiring("its GPU resource", *same)

@@ -23,6 +23,7 @@ from muster.specs.quantities import (
     format_resources,
 )
 from muster.specs.queue_paths import ROOT
+from muster.specs.reply_text import the_nodes
 
 
 class EmptyPool:
@@ -32,13 +33,16 @@ class EmptyPool:
         self._snapshot = snapshot
         self._quota = Quotas(snapshot.queues)
         self._non_preemptible = NonPreemptibleUsage(snapshot, (), all_nodes=True)
-        self._node_sets: dict[tuple[str, frozenset[str]], NodeSet] = {}
+        self._node_sets: dict[tuple[str, tuple[str, ...], frozenset[str]], NodeSet] = {}
         self._fits: dict[tuple[str, Batch, str], bool] = {}
 
     def problems(self, request: Request) -> list[Problem]:
         """Why the gang could never start. Empty if it could."""
         problems = self._over_quota(request, request.ask)
-        cluster = self._snapshot.clusters[request.cluster]
+        cluster = self._snapshot.clusters[request.cluster].open_to(request)
+        if request.nodes and not cluster.nodes:
+            gone = f"The cluster {request.cluster} no longer has {the_nodes(request.nodes)}."
+            return [*problems, Problem("nodes", gone)]
         # A cluster that has not reported its nodes yet, or that adds some, gets the benefit of the doubt.
         if cluster.grows or not cluster.nodes:
             return problems
@@ -61,10 +65,9 @@ class EmptyPool:
         return self._non_preemptible.unavoidable_breach(self._node_set(request), request, [variant])
 
     def _node_set(self, request: Request) -> NodeSet:
-        cluster = self._snapshot.clusters[request.cluster]
-        if (
-            key := (request.cluster, request.label_keys - cluster.distinguishing_keys)
-        ) not in self._node_sets:
+        cluster = self._snapshot.clusters[request.cluster].open_to(request)
+        key = request.cluster, request.nodes, request.label_keys - cluster.distinguishing_keys
+        if key not in self._node_sets:
             cluster = cluster.distinguished_by(request.label_keys)
             self._node_sets[key] = NodeSet(cluster, cluster.full, Scorer(cluster, ()))
         return self._node_sets[key]
@@ -150,6 +153,15 @@ def too_few_nodes(request: Request, node_set: NodeSet, within: str = "") -> tupl
     return None
 
 
+def name_room(request: Request) -> str:
+    """Where the request may run: its cluster, or the nodes that it names."""
+    return the_nodes(request.nodes) if request.nodes else f"the cluster {request.cluster}"
+
+
+def room_has(request: Request) -> str:
+    return f"{name_room(request)} {'have' if len(request.nodes) > 1 else 'has'}"
+
+
 def ruled_out(role: Role, cluster: Cluster) -> str:
     """A sentence, with a leading space, on the nodes whose labels or taints refuse the role. Or ""."""
     reasons = Counter[str]()
@@ -158,13 +170,14 @@ def ruled_out(role: Role, cluster: Cluster) -> str:
     del reasons[""]
     parts = (f"{why} rules out {count:,}" for why, count in reasons.most_common(3))
     nodes = f"{len(cluster.nodes):,} node{'' if len(cluster.nodes) == 1 else 's'}"
-    return f" Of the cluster's {nodes}, {', and '.join(parts)}." if reasons else ""
+    whose = "its" if role.nodes else "the cluster's"
+    return f" Of {whose} {nodes}, {', and '.join(parts)}." if reasons else ""
 
 
 def _too_big(request: Request, node_set: NodeSet) -> Problem:
-    cluster = f"the cluster {request.cluster}"
+    room, has_room = name_room(request), room_has(request)
     for role in request.roles:
-        if problem := _task_too_big(role, node_set, cluster):
+        if problem := _task_too_big(role, node_set, request):
             return problem
     totals = free_totals(node_set.all_nodes)
     for resource in devices_first(request.ask):
@@ -174,10 +187,10 @@ def _too_big(request: Request, node_set: NodeSet) -> Problem:
             needs = format_amount(resource, need)
             on_gpus = (role for role in request.roles if resource == GPU and GPU in role.size)
             note = max((_unnamed_instances(role, node_set.cluster) for role in on_gpus), default="")
-            return Problem("roles", f"The job needs {needs} at once, but {cluster} has {has} in all.{note}")
+            return Problem("roles", f"The job needs {needs} at once, but {has_room} {has} in all.{note}")
     if lack := too_few_nodes(request, node_set):
         need_nodes, able, barred = lack
-        return Problem("roles", f"The {need_nodes}, but {cluster} has {able:,} that could hold one.{barred}")
+        return Problem("roles", f"The {need_nodes}, but {has_room} {able:,} that could hold one.{barred}")
     for role in request.roles:
         if (fit := most_tasks(role, node_set)) < role.replicas:
             one_model = (
@@ -185,16 +198,17 @@ def _too_big(request: Request, node_set: NodeSet) -> Problem:
                 if GPU in role.size and len(models_for(role, node_set.cluster)) > 1
                 else ""
             )
+            nodes = room.removeprefix("the ") if request.nodes else f"nodes of {room}"
             return Problem(
                 f"roles.{role.name}",
-                f"The nodes of {cluster} can hold only {fit} of the {role.replicas} {role.name} tasks "
+                f"The {nodes} can hold only {fit} of the {role.replicas} {role.name} tasks "
                 f"({format_resources(role.size)} each){one_model}.{ruled_out(role, node_set.cluster)}",
             )
     if request.within and place(node_set, variants_of(request, node_set.cluster), ""):
         return Problem("within", _no_zone_holds(request, node_set))
     return Problem(
         "roles",
-        f"Each role fits {cluster} alone, but no way was found to place them together "
+        f"Each role fits {room} alone, but no way was found to place them together "
         f"({format_resources(request.ask)} on {len(node_set.free)} nodes).",
     )
 
@@ -206,21 +220,25 @@ def model_names_suffix(request: Request, resource: str) -> str:
     return f" {' or '.join(named)}" if names_models else ""
 
 
-def _task_too_big(role: Role, node_set: NodeSet, cluster: str) -> Problem | None:
-    models = models_for(role, node_set.cluster)
+def _task_too_big(role: Role, node_set: NodeSet, request: Request) -> Problem | None:
+    models, room = models_for(role, node_set.cluster), name_room(request)
     if role.gpu_models and not models:
         known = [model for kind, model in node_set.cluster.device_groups if kind == GPU and model]
-        message = f"No GPU of {cluster} matches {' or '.join(map(quoted, role.gpu_models))}."
+        message = f"No GPU of {room} matches {' or '.join(map(quoted, role.gpu_models))}."
         return Problem(f"roles.{role.name}.gpu_model", f"{message} {suggest('', known)}")
     for resource in devices_first(role.size):
         if role.size[resource] > (largest := _most_on_one_node(node_set, resource, models)):
-            has = f"more than {format_figure(resource, largest)}" if largest else "any"
+            if len(request.nodes) == 1:
+                has = f"{room} has {format_figure(resource, largest) if largest else 'none'}"
+            else:
+                has = f"{'none' if request.nodes else 'no node'} of {room} has "
+                has += f"more than {format_figure(resource, largest)}" if largest else "any"
             if resource == GPU and (role.gpu_models or len(models) > 1):
                 has += " of that model" if role.gpu_models else " of one model"
             return Problem(
                 f"roles.{role.name}.resources.{resource}",
                 f"Each {role.name} task needs {format_amount(resource, role.size[resource])} "
-                f"on one node, but no node of {cluster} has {has}."
+                f"on one node, but {has}."
                 + (_unnamed_instances(role, node_set.cluster) if resource == GPU else ""),
             )
     return None
@@ -247,14 +265,16 @@ def _most_on_one_node(node_set: NodeSet, resource: str, gpu_models: list[str]) -
 def _no_zone_holds(request: Request, node_set: NodeSet) -> str:
     labels = dict.fromkeys(label for node in node_set.cluster.nodes for label in node.labels)
     if request.within not in labels:
-        missing = f"No node of the cluster {request.cluster} has the label {quoted(request.within)}."
+        none = "None" if request.nodes else "No node"
+        missing = f"{none} of {name_room(request)} has the label {quoted(request.within)}."
         return f"{missing} {suggest(request.within, labels)}"
     if lack := too_few_nodes(request, node_set, request.within):
         need_nodes, able, barred = lack
         return (
             f"The {need_nodes}, but no {request.within} has more than {able:,} that could hold one.{barred}"
         )
+    of_it = "them" if request.nodes else "it"
     return (
-        f"The job fits the cluster {request.cluster}, but no one {request.within} of it can hold "
+        f"The job fits {name_room(request)}, but no one {request.within} of {of_it} can hold "
         f"all its tasks ({format_resources(request.ask)})."
     )

@@ -24,8 +24,11 @@ def jobs_to_grow_for(state: PassState) -> list[int]:
     chosen: list[int] = []
     over_quota: set[int] = set()
 
+    def could_use_new_nodes(request: Request) -> bool:
+        return request.cluster in growing and not request.nodes
+
     def following(waiting: WaitingClass, start: int) -> int | None:
-        if waiting.request.cluster in growing and waiting.id not in over_quota:
+        if could_use_new_nodes(waiting.request) and waiting.id not in over_quota:
             for position in range(start, len(waiting.jobs)):
                 job_id = waiting.jobs[position].id
                 if not (job_id in state.started or job_id in state.claims or job_id in state.reservations):
@@ -39,7 +42,7 @@ def jobs_to_grow_for(state: PassState) -> list[int]:
     reserving = [
         (reservation.waiting, reservation.job)
         for reservation in state.reservations.values()
-        if reservation.request.cluster in growing
+        if could_use_new_nodes(reservation.request)
     ]
     # Passed to the quota check as usage to leave out. Its amounts are negative, so the chosen jobs are added.
     promised = UsageTotals()

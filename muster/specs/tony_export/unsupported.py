@@ -24,6 +24,7 @@ _IMPOSSIBLE = {
     "after_end": "TonY cannot wait for other jobs. Remove this, and start the job once they have ended.",
     "after_failure": "TonY cannot wait for other jobs. Remove this, and start the job if one fails.",
     "slurm": "TonY cannot run a Slurm script. Write its command as a job of its own.",
+    "nodes": "TonY cannot choose nodes by name. Remove this.",
     "hold": "TonY cannot hold a job. Remove this, and start the job later.",
     "sweep": "A tony.xml holds one job. Remove this, and convert each point with its values in env.",
     "not_before": "TonY cannot wait for a time. Remove this, and start the job then.",

@@ -5,7 +5,7 @@ The names of notes and the fields of `Submission`, `Container` and `ContainerAdd
 
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -26,6 +26,11 @@ class Submission:
     """For each YARN component, its role and its number of tasks."""
     lists_master: bool
     has_setup: bool = False
+    nodes: Sequence[str] = ()
+    """If not empty, only a container on one of these may run a task."""
+
+    def allows(self, node: str) -> bool:
+        return not self.nodes or node in self.nodes
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -123,10 +123,10 @@ class Probe:
                 instances = self._applications.instances(record.key, record.submission.user)
                 nodes = read_nodes(self._rest)
                 for name, instance in instances.items():
-                    if name in tasks and (node := nodes.get(instance["bare_host"])):
-                        found[tasks[name]] = Container(
-                            id=instance["id"], node=instance["bare_host"], manager=node["nodeHTTPAddress"]
-                        )
+                    host = instance["bare_host"]
+                    if name in tasks and host in nodes and record.submission.allows(host):
+                        manager = nodes[host]["nodeHTTPAddress"]
+                        found[tasks[name]] = Container(id=instance["id"], node=host, manager=manager)
         return found
 
     def _refresh_container(

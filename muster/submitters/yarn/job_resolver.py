@@ -75,7 +75,7 @@ class JobResolver:
         user = origin.account if self._settings.run_as_owner else self._settings.user
         return Tailoring(
             sizes=sizes | {MASTER: self.rounded({CPU: WHOLE, MEMORY: self._settings.am_memory})},
-            details={"user": user, "queue": origin.yarn_queue},
+            details={"user": user, "queue": origin.yarn_queue, "nodes": spec.nodes or []},
             notes=list(self._notes(spec, asked, sizes)),
         )
 

@@ -46,6 +46,10 @@ _PROPERTIES = {
     # The readiness check would wait for Registry DNS.
     "yarn.service.default-readiness-check.enabled": "false",
 }
+# A service cannot ask for a host, and its node attributes match no node, since it sends them without an
+# operator. So a container on a node that the job does not name fails at once. The application master then
+# asks for another, and no longer takes any from that node.
+_LEAVE_FAILED_NODES = {"yarn.service.node-blacklist.threshold": "0"}
 
 
 def submission_of(launch: Launch, settings: YarnSettings) -> Submission:
@@ -63,6 +67,7 @@ def submission_of(launch: Launch, settings: YarnSettings) -> Submission:
         },
         lists_master=any(member.role == MASTER for member in launch.gang.members),
         has_setup=bool(launch.setup),
+        nodes=launch.details.get("nodes", ()),
     )
 
 
@@ -89,12 +94,13 @@ class ServiceWriter:
             {"name": component, "number_of_containers": replicas} | self._component(of_role[role], setup)
             for component, (role, replicas) in submission.components.items()
         ]
+        properties = _PROPERTIES | (_LEAVE_FAILED_NODES if submission.nodes else {})
         return {
             "name": name,
             "version": "1",
             "description": f"Muster job {launch.gang.job_id}, attempt {launch.gang.attempt}",
             **({"queue": queue} if (queue := launch.details.get("queue")) else {}),
-            "configuration": {"properties": _PROPERTIES | {"yarn.service.am-resource.memory": str(memory)}},
+            "configuration": {"properties": properties | {"yarn.service.am-resource.memory": str(memory)}},
             "components": [*components, _KEEPER | {"resource": _resource(self._resolver.rounded({}))}],
         }
 
@@ -103,6 +109,7 @@ class ServiceWriter:
         return {
             "token": hashlib.sha256(submission.token.encode()).hexdigest(),
             "log_size": self._log_size,
+            "nodes": submission.nodes,
             "kill_delay": self._resolver.configuration().kill_delay + _KILL_MARGIN_SECONDS,
             "code": code
             and {"url": self._server_url + code.route, "token": code.token, "sha256": code.sha256()},
@@ -121,7 +128,7 @@ class ServiceWriter:
         if task.image and self._resolver.uses_docker():
             env |= _docker_variables(task.image)
         return {
-            "restart_policy": "NEVER",
+            "restart_policy": "ON_FAILURE" if setup["nodes"] else "NEVER",
             "launch_command": f"{_UNPACK}; exec {self._settings.python} -I muster.pyz",
             "resource": _resource(size),
             "configuration": {"env": self._settings.container_env | env},

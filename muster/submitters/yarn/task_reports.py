@@ -1,10 +1,11 @@
 """Maps the status of a YARN application and its containers to task reports."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from muster.specs.job import task_name
+from muster.specs.reply_text import the_nodes
 from muster.submitters.protocol import Cause, Exit, Refused, TaskReport
 from muster.submitters.yarn import service_spec
 from muster.submitters.yarn.applications import Application, refusal_in
@@ -75,7 +76,7 @@ def _report(record: AttemptRecord, attempt: AttemptStatus, task: str, ending: Ex
         left_running=tuple(status.get("left_running", ())),
         log_end=str(probed.wrapper_files.log_end if probed else 0),
         admitted=bool(waits and probed and probed.reachable),
-        delay=_delay(attempt.application, probed) if waits else "",
+        delay=_delay(attempt.application, probed, record.submission.nodes) if waits else "",
         node=probed.container.node if probed else "",
     )
 
@@ -100,13 +101,13 @@ def _master(record: AttemptRecord, attempt: AttemptStatus, others: Mapping[str, 
     )
 
 
-def _delay(application: Application | None, probed: ContainerStatus | None) -> str:
+def _delay(application: Application | None, probed: ContainerStatus | None, nodes: Sequence[str] = ()) -> str:
     if probed:
         return probed.problem or ("" if probed.address else "its container is being prepared")
     if not application:
         return "YARN does not list its application yet"
     if application.state == "RUNNING":
-        return "YARN has not given it a container"
+        return "YARN has not given it a container" + (f" on {the_nodes(nodes)}" if nodes else "")
     return f"YARN has not started the application master. {_plain(application.diagnostics)}".strip()
 
 

@@ -37,6 +37,7 @@ not_before: 2099-03-08T09:00Z
 grace: 2m
 gang: {timeout: 5m, on_timeout: fail}
 preemption: never
+nodes: [n-0, n-1]
 roles:
   master:
   worker:

@@ -11,8 +11,8 @@ CONVERTED = frozenset(
     """
     array begin chdir clusters cpus-per-gpu cpus-per-task dependency distribution error exclusive export
     gpu-bind gpus gpus-per-node gpus-per-task gres hold ignore-pbs input job-name mem mem-per-cpu mem-per-gpu
-    mincpus no-requeue nodes ntasks ntasks-per-gpu ntasks-per-node open-mode output partition requeue signal
-    time
+    mincpus no-requeue nodelist nodes ntasks ntasks-per-gpu ntasks-per-node open-mode output partition requeue
+    signal time
     """.split()  # noqa: SIM905
 )
 FOR_THE_COMMAND = frozenset(
@@ -46,7 +46,7 @@ REFUSED: Mapping[str, str] = {
         "constraint batch cluster-constraint",
         "Muster's nodes have no features. Name a GPU model as in --gres=gpu:a100:1, and remove this.",
     ),
-    **_each("nodelist nodefile", "Muster chooses the nodes. Remove this."),
+    **_each("nodefile", "Muster reads no file of nodes. Name them in --nodelist."),
     **_each("licenses", "Muster does not count licenses. Remove this."),
     **_each("bb bbf", "Muster has no burst buffers. Copy the files in the script."),
     **_each("container container-id", "Muster runs no OCI bundles. Start the container in the script."),

@@ -24,7 +24,14 @@ class Shape:
         self._asked = self._gpu_requests()
         self._per_node = options.parsed("ntasks-per-node", values.count)
         self._ntasks = options.parsed("ntasks", values.count) or self._tasks_for_gpus()
+        self.named_nodes = options.parsed("nodelist", values.node_list)
         self._nodes = self._node_count()
+        if self.named_nodes and self._nodes > len(self.named_nodes):
+            raise self._refuse(
+                f"The script needs {self._nodes:,} nodes, and this names {len(self.named_nodes):,}. "
+                "Slurm would add others, but Muster uses only the named ones. Name them all, or remove this.",
+                "nodelist",
+            )
         gpus = self._gpus_on_a_node()
         if (per_gpu := options.parsed("ntasks-per-gpu", values.count)) and not self._ntasks:
             self._ntasks = per_gpu * gpus * self._nodes or None
@@ -76,13 +83,16 @@ class Shape:
 
     def _node_count(self) -> int:
         fewest, most = self._options.parsed("nodes", values.node_range) or (1, None)
+        if self.named_nodes:
+            # Slurm uses every named node, unless --nodes allows fewer.
+            fewest = max(fewest, min(len(self.named_nodes), most or len(self.named_nodes)))
         needs = {"nodes": fewest}
         if self._ntasks and self._per_node:
             needs["ntasks"] = _rounded_up(self._ntasks, self._per_node)
         if self._gpus("gpus") and self._gpus("gpus-per-node"):
             needs["gpus"] = _rounded_up(self._gpus("gpus"), self._gpus("gpus-per-node"))
         cause = max(needs, key=needs.__getitem__)
-        self.causes["replicas"] = self._options.get(cause)
+        self.causes["replicas"] = self._options.get(cause) or self._options.get("nodelist")
         if most and needs[cause] > most:
             raise self._refuse(f"--{cause} needs {needs[cause]:,} nodes, which is more than this.", "nodes")
         if self._ntasks and self._ntasks < fewest and cause == "nodes":

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from muster.specs.durations import clock_seconds
 from muster.specs.errors import quoted
+from muster.specs.host_lists import distinct_hosts
 from muster.specs.slurm import ARRAY_INDEX
 from muster.specs.stop_signals import STOP_SIGNALS
 from muster.specs.sweep_ranges import LONGEST_RANGE
@@ -23,6 +24,12 @@ def _match(pattern: str, text: str, advice: str) -> re.Match[str]:
 
 def count(text: str) -> int:
     return int(_match(r"\+?0*([1-9]\d{0,8})", text, "Write a whole number above 0.")[1])
+
+
+def node_list(text: str) -> list[str]:
+    if "/" in text:
+        raise ValueError("Muster reads no file of nodes. Write their names here.")
+    return distinct_hosts(text)
 
 
 def node_range(text: str) -> tuple[int, int]:

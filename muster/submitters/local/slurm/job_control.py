@@ -4,8 +4,8 @@ import math
 import os
 import re
 import time
-from collections.abc import Iterator
 
+from muster.specs.host_lists import host_names
 from muster.submitters.local.slurm.allocation import Allocation, Unsupported
 from muster.submitters.local.slurm.supervisor_socket import CANCEL, DEADLINE, REQUEUE, ask
 
@@ -15,8 +15,10 @@ def scontrol(allocation: Allocation, arguments: list[str]) -> int:
     match [word for word in arguments if not word.startswith("-")]:
         case ["show", "hostname" | "hostnames", *lists]:
             typed = ",".join(lists) or os.environ.get("SLURM_JOB_NODELIST", allocation.node)
-            for entry in re.findall(r"(?:[^,\s\[]|\[[^]]*])+", typed):
-                print(*_hosts(entry), sep="\n")
+            try:
+                print(*host_names(typed), sep="\n")
+            except ValueError:
+                raise Unsupported(f"Invalid hostlist: {typed}") from None
         case ["show", "job" | "jobid" | "jobs" | "JobId", *jobs]:
             _check_is_own(allocation, jobs)
             print(*_describe(allocation), sep=" " if one_line else "\n   ")
@@ -44,18 +46,6 @@ def _check_is_own(allocation: Allocation, jobs: list[str]) -> None:
         if not allocation.is_named(re.sub(r"(?i)^jobid=", "", job)):
             own = allocation.variables["SLURM_JOB_ID"]
             raise Unsupported(f"A script can name only its own job, {own}, and not {job}.")
-
-
-def _hosts(entry: str) -> Iterator[str]:
-    """Expands ranges, such as gpu[01-03,7]."""
-    if not (found := re.fullmatch(r"([^[]*)\[([^]]*)](.*)", entry)):
-        yield entry
-        return
-    for part in found[2].split(","):
-        if not (bounds := re.fullmatch(r"([0-9]{1,5})(?:-([0-9]{1,5}))?", part)):
-            raise Unsupported(f"Invalid hostlist: {entry}")
-        for number in range(int(bounds[1]), int(bounds[2] or bounds[1]) + 1):
-            yield from (f"{found[1]}{number:0{len(bounds[1])}}{rest}" for rest in _hosts(found[3]))
 
 
 def _describe(allocation: Allocation) -> list[str]:

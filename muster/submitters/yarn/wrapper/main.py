@@ -234,5 +234,11 @@ class Wrapper:
 
 def main() -> None:
     del os.environ[PROGRAM]
+    setup = json.loads(base64.b64decode(os.environ.pop(SETUP)))
+    nodes = setup.get("nodes")
+    if nodes and os.environ["NM_HOST"] not in nodes:
+        sys.exit("The job does not name this node.")
     processes.fork_under_guard()
-    sys.exit(Wrapper(json.loads(base64.b64decode(os.environ.pop(SETUP)))).serve())
+    code = Wrapper(setup).serve()
+    # YARN replaces each failed container of a job that names nodes. Muster reads the task's own exit.
+    sys.exit(0 if nodes else code)
