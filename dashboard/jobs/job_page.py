@@ -66,7 +66,7 @@ def job_page(request: HttpRequest, user: User, job_id: int) -> HttpResponse:
         "tasks": sorted(tasks, key=lambda task: task.state != "failed")[:MOST_TASKS],
         "task_count": len(tasks),
         "elastic": row.job_class.elastic_role,
-        "named_nodes": row.job_class.roles[0].get("nodes"),
+        "named_nodes": row.job_class.nodes,
         "requeues": trusted and row.spec.on_time_limit == "requeue",
         "cells": tasks[:MOST_CELLS],
         "task_states": dict(Counter(task.state for task in tasks)),

@@ -55,6 +55,11 @@ class JobClass(TrackedModel):
         return gang_total((role["replicas"], role["size"]) for role in self.roles)
 
     @property
+    def nodes(self) -> list[str]:
+        """The only nodes that its jobs may use. Empty if they may use any."""
+        return list(self.roles[0].get("nodes", ()))
+
+    @property
     def elastic_role(self) -> dict[str, Any] | None:
         return next((role for role in self.roles if "max_replicas" in role), None)
 

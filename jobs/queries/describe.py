@@ -20,7 +20,7 @@ from jobs.states import WAITING, Gate, State
 from muster.specs import replies
 from muster.specs.moments import format_moment
 from muster.specs.quantities import as_numbers
-from muster.specs.reply_text import describe_idle
+from muster.specs.reply_text import describe_idle, the_nodes
 
 NOT_BEFORE = "not_before"
 
@@ -174,6 +174,8 @@ def blockers_before_scheduling(job: Job) -> Iterator[replies.Blocker]:
         yield begin_blocker(job.not_before)
     else:
         message = f"Attempt {job.attempt_count} ended early, so the next waits until {job.not_before:%X} UTC."
+        if job.avoid_nodes and (tried := sorted(set(job.avoid_nodes) & set(job.job_class.nodes))):
+            message += f" It asks for {the_nodes(tried)}, where it has failed to start."
         failed = job.reason == SCHEDULER_FAILED
         yield replies.Blocker(
             kind="backoff", message=SCHEDULER_FAILED if failed else message, until=job.not_before

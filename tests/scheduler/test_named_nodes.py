@@ -37,6 +37,14 @@ def test_a_drained_node_is_named_and_reserves_nothing():
     assert pool.nodes_of(number) == ["n1"]
 
 
+def test_it_hears_of_each_named_node_that_it_cannot_use():
+    pool = Timeline(node("a", gpu=1), replace(node("b", gpu=1, up=False), is_down=True), node("c", gpu=4))
+    assert messages(pool, pool.submit(job(gpu=1, replicas=2, on=["a", "b", "old"])))[1:] == [
+        "It asks for the node b, which is down.",
+        "It asks for the node old, which is no longer in the cluster.",
+    ]
+
+
 def test_a_node_that_failed_to_start_it_is_used_only_if_its_others_will_not_do():
     pool = Timeline(*nodes_with_free(4, 4, 4))
     assert pool.nodes_of(pool.run(job(gpu=1, on=["n0", "n1"], avoid={"n0"}))) == ["n1"]

@@ -2,7 +2,8 @@
 
 import pytest
 
-from muster.submitters.protocol import TurnedAway
+from jobs.models import Attempt
+from muster.submitters.protocol import Unreachable
 from tests.support.documents import cluster, job
 
 
@@ -86,15 +87,16 @@ def test_a_wait_and_a_preview_name_the_drained_node(pool):
 
 
 def test_after_a_failed_start_it_backs_off_and_tries_its_node_again(clock, pool, monkeypatch):
-    def turn_away(*_):
-        raise TurnedAway("The node is full.")
+    def hang(*_):
+        raise Unreachable("stuck")
 
     with monkeypatch.context() as patch:
-        patch.setattr(type(pool.submitter), "start", turn_away)
-        job_id = pool.admin.submit(job(nodes="n-1"))
-        pool.settle()
-    described = pool.admin.job(job_id)
-    assert described["waiting"]["blockers"][0]["kind"] == "backoff"
+        patch.setattr(type(pool.submitter), "start", hang)
+        job_id = pool.run(job(nodes="n-1"), "starting")["id"]
+        Attempt.objects.update(deadline=clock.now())
+        pool.reach(job_id, "queued")
+    summary = pool.admin.job(job_id)["waiting"]["summary"]
+    assert summary.endswith("It asks for the node n-1, where it has failed to start.")
     clock.advance(600)
     pool.reach(job_id, "running")
     assert nodes_of(pool.admin.job(job_id)) == ["n-1"]
