@@ -10,12 +10,13 @@ from muster.specs.errors import Problem
 from muster.specs.fields import Environment, Line, matching
 
 _JOB_FOLDERS_RULE = "Write a folder for each account, such as ~/muster-jobs or /scratch/{user}/muster."
+JobFolders = Annotated[Line, matching(r"~/.+|/.*\{user\}.*", _JOB_FOLDERS_RULE)]
 
 
 class LocalSettings(DeclaredClusterSpec):
     env: Environment = {}
     run_as: Literal["server", "owner"] = "server"
-    job_folders: Annotated[Line, matching(r"~/.+|/.*\{user\}.*", _JOB_FOLDERS_RULE)] = "~/muster-jobs"
+    job_folders: JobFolders = "~/muster-jobs"
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:

@@ -1,0 +1,31 @@
+"""The settings of a Slurm cluster, as written in the clusters file."""
+
+import os
+from typing import Annotated
+
+from pydantic import BeforeValidator
+
+from muster.specs.clusters import ClusterSpec
+from muster.specs.fields import Environment, Line, matching, one_or_many
+from muster.submitters.local.settings import JobFolders
+
+_FullPath = Annotated[Line, matching(r"/.*", "Write a full path, which starts with /.")]
+_Option = Annotated[Line, matching(r"--[a-z-]+(=.*)?", "Write a long option, such as --account=lab.")]
+
+
+class SlurmSettings(ClusterSpec):
+    partition: Annotated[Line, matching(r"[^\s,]+", "Name one partition.")]
+    state_folder: _FullPath
+    """A folder of the server's account that every node mounts at this path."""
+    shared_folders: Annotated[list[_FullPath], BeforeValidator(one_or_many)] = ["/home"]
+    """Folders that are the same on the server and on every node. A job can run in place below them."""
+    job_folders: JobFolders = "~/muster-jobs"
+    env: Environment = {}
+    slurm_conf: _FullPath | None = None
+    sbatch_options: Annotated[list[_Option], BeforeValidator(one_or_many)] = []
+
+    @property
+    def command_env(self) -> dict[str, str]:
+        """All the variables of a Slurm command. Any other, such as SBATCH_GRES, could change what it does."""
+        env = {name: os.environ[name] for name in ("PATH", "SLURM_CONF") if name in os.environ}
+        return env | ({"SLURM_CONF": self.slurm_conf} if self.slurm_conf else {})
