@@ -1,13 +1,18 @@
 """What `Submitter.serve_stream` takes: the run to reach, the command, and the user's end of the stream."""
 
+from __future__ import annotations
+
 import asyncio
 from collections.abc import AsyncIterator, Coroutine, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from muster.specs.errors import Conflict
-from muster.specs.streams import Signal, Terminal, WindowSize
+
+# A Slurm job's nodes import this file, and pydantic would count against the job's memory.
+if TYPE_CHECKING:
+    from muster.specs.streams import Signal, Terminal, WindowSize
 
 
 @dataclass(frozen=True, kw_only=True)

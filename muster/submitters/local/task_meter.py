@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,7 +20,8 @@ _EXACT_MEMORY_SHARE = 0.005
 
 @dataclass
 class _Meter:
-    cpu_seconds: float
+    cpu_seconds: dict[int, float]
+    """By root."""
     at: float
     exact_memory: CachedSize = field(default_factory=lambda: CachedSize(_EXACT_MEMORY_SHARE))
 
@@ -31,7 +32,10 @@ class TaskMeter:
     def __init__(self) -> None:
         self._meters: dict[tuple[str, str, int], _Meter] = {}
 
-    def read(self, running: Mapping[tuple[str, str], RunRecord]) -> list[TaskReading]:
+    def read(
+        self, running: Mapping[tuple[str, str], RunRecord], other_roots: Sequence[int] = ()
+    ) -> list[TaskReading]:
+        """For a lone task, `other_roots` are the pids above its processes outside its supervisor."""
         children, now = defaultdict(list), time.monotonic()
         for process in psutil.process_iter(["ppid"]) if running else ():
             children[process.info["ppid"]].append(process)
@@ -39,18 +43,26 @@ class TaskMeter:
         for (key, task), record in running.items():
             if not (record.started_at and record.root):
                 continue
-            below = list(children.get(root := record.root.pid, ()))
-            for process in below:
-                below += children.get(process.pid, ())
+            root = record.root.pid
+            trees = {pid: _below(pid, children) for pid in (root, *other_roots)}
             # A supervisor's total includes its earlier tasks, so only differences within one task count.
-            seconds = _cpu_seconds(root, below)
+            seconds = {pid: _cpu_seconds(pid, below) for pid, below in trees.items()}
             meter = meters[key, task, root] = self._meters.get((key, task, root)) or _Meter(seconds, now)
-            cpu = max(seconds - meter.cpu_seconds, 0) / (now - meter.at) if now > meter.at else None
+            used = sum(max(total - meter.cpu_seconds.get(pid, 0), 0) for pid, total in seconds.items())
+            cpu = used / (now - meter.at) if now > meter.at else None
             meter.cpu_seconds, meter.at = seconds, now
-            memory = _memory(record, [process.pid for process in below], meter.exact_memory)
+            pids = list({process.pid for below in trees.values() for process in below})
+            memory = _memory(record, pids, meter.exact_memory)
             readings.append(TaskReading(key=key, task=task, cpu=cpu, memory=memory))
         self._meters = meters
         return readings
+
+
+def _below(root: int, children: Mapping[int, list[psutil.Process]]) -> list[psutil.Process]:
+    below = list(children.get(root, ()))
+    for process in below:
+        below += children.get(process.pid, ())
+    return below
 
 
 def _cpu_seconds(root: int, below: list[psutil.Process]) -> float:

@@ -112,7 +112,7 @@ def _in_thread(work: Callable[[], None]) -> threading.Thread:
 
 def _hand_over_connection(server: _Server, request: dict[str, Any]) -> None:
     """The server relays the connection itself, so nothing of Muster's stays in the task."""
-    if connection := connect_to_task(request["port"], request["root"], request["in_container"]):
+    if connection := connect_to_task(request["port"], request["roots"], request["in_container"]):
         socket.send_fds(server.socket, [frame(Kind.READY)], [connection.fileno()])
     else:
         server.send(Kind.FAILED)

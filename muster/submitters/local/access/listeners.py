@@ -6,7 +6,7 @@ The caller has to be able to read those processes' descriptors in /proc, so it n
 import socket
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from pathlib import Path
@@ -20,11 +20,11 @@ _ANY_V4, _ANY_V6 = IPv4Address("0.0.0.0"), IPv6Address("::")
 _Listeners = dict[IPv4Address | IPv6Address, set[str]]
 
 
-def connect_to_task(port: int, root: int, in_container: bool) -> socket.socket | None:
-    """`root` is the pid above the task's processes. None if none of them takes connections on the port."""
+def connect_to_task(port: int, roots: Sequence[int], in_container: bool) -> socket.socket | None:
+    """`roots` are the pids above the task's processes. None if none of those listens on the port."""
     if not (listeners := _listeners(port)):
         return None
-    own = set(_descriptors(_in_container_of(root) if in_container else _below(root)))
+    own = set(_descriptors(_in_container_of(roots[0]) if in_container else _below(roots)))
     loopback = [address for address in listeners if address.is_loopback]
     for address in dict.fromkeys([*loopback, IPv4Address("127.0.0.1"), IPv6Address("::1")]):
         if (takers := _takers(address, listeners)) and takers <= own:
@@ -60,8 +60,9 @@ def _address(digits: str) -> IPv4Address | IPv6Address:
     return (isinstance(address, IPv6Address) and address.ipv4_mapped) or address
 
 
-def _below(root: int) -> Iterator[int]:
-    return (process.pid for process in ProcessTree().descendants(root))
+def _below(roots: Sequence[int]) -> Iterator[int]:
+    tree = ProcessTree()
+    return (process.pid for root in roots for process in tree.descendants(root))
 
 
 def _in_container_of(root: int) -> Iterator[int]:
