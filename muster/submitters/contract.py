@@ -22,7 +22,7 @@ import pytest
 
 from muster.specs.frameworks import render
 from muster.specs.job import JobSpec
-from muster.specs.launch import Gang, Launch, Member
+from muster.specs.launch import Gang, Home, Launch, Member
 from muster.submitters.protocol import Cause, Observation, Submitter, Unreachable
 
 Connect = Callable[[], Submitter]
@@ -38,8 +38,8 @@ def as_run(launch: Launch, run: int) -> Launch:
 class Harness:
     """Drives a submitter as Muster does, and removes whatever a test started."""
 
-    def __init__(self, connect: Connect, patience: float) -> None:
-        self._connect, self._patience = connect, patience
+    def __init__(self, connect: Connect, patience: float, account: str = "") -> None:
+        self._connect, self._patience, self._account = connect, patience, account
         self._jobs: dict[str, tuple[JobSpec, Gang]] = {}
         self._followed: dict[str, tuple[bytes, str | None]] = {}
         self.submitter = connect()
@@ -57,7 +57,8 @@ class Harness:
 
     def _render(self, key: str) -> Launch:
         spec, gang = self._jobs[key]
-        return render(spec, gang, self.submitter.addresses(gang))
+        home = Home(job_id=gang.job_id, label=key, account=self._account) if self._account else None
+        return replace(render(spec, gang, self.submitter.addresses(gang)), home=home)
 
     def start(self, command: str | list[str], replicas: int = 1, **job: object) -> Launch:
         self.submitter.start(launch := self.launch(command, replicas, **job), {})
@@ -117,10 +118,12 @@ class Harness:
 
 class _Contract:
     patience = 60.0
+    account = ""
+    """The Unix account of the jobs' owner, for a back end that needs one."""
 
     @pytest.fixture
     def harness(self, connect: Connect) -> Iterator[Harness]:
-        yield (harness := Harness(connect, self.patience))
+        yield (harness := Harness(connect, self.patience, self.account))
         harness.close()
 
 

@@ -45,11 +45,14 @@ _BACKLOG_BYTES = 16 * 1024
 class GracefulStop:
     """`run` returns once the supervisor has no descendant left. Killing them in time is the caller's job."""
 
-    def __init__(self, supervisor: int, grace: float, stop_signal: int) -> None:
+    def __init__(
+        self, supervisor: int, grace: float, stop_signal: int, stopping: Iterable[Process] = ()
+    ) -> None:
+        """`stopping` are programs that the caller stops in another way. They get no signal."""
         self._supervisor, self._signal = supervisor, stop_signal
-        self._signalled: set[Process] = set()
+        self._programs = set(stopping)
+        self._signalled = set(self._programs)
         self._paused: set[Process] = set()
-        self._programs: set[Process] = set()
         self._workers: dict[Process, list[Process]] = {}
         # Children of a signalled program, which may have passed the signal on and exited. A second one
         # could break their save.

@@ -46,6 +46,8 @@ def with_setup(
         'until [ -s "$muster_folder/$muster_file" ]; do',
         *([f"[ $muster_told ] || echo '{_WAITING_FOR_GANG}'"] if len(awaited) > 1 or not setup else []),
         "muster_told=1; sleep 0.2 2>/dev/null || sleep 1",
+        # Until a folder is opened again, NFS remembers for up to a minute that a file in it is missing.
+        ': "$muster_folder"/*',
         "done; done",
         f'mkdir "$muster_folder/{FIRST_COMMAND}" 2>/dev/null',
         f"echo '{SUCCEEDED}'",

@@ -10,7 +10,7 @@ from muster.submitters.local.containers import folders, image_names
 from muster.submitters.local.containers.engine import Engine, find_engine
 from muster.submitters.local.containers.gpu_options import gpu_options
 from muster.submitters.local.gpu.monitor import GivenGpu
-from muster.submitters.local.supervisor_requests import LIMITS_KEY, MOUNTS_WORKDIR_KEY
+from muster.submitters.local.task_requests import LIMITS_KEY, MOUNTS_WORKDIR_KEY
 
 
 def limit_details(spec: JobSpec, per_gpu: Resources) -> dict[str, Any]:

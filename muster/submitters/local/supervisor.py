@@ -172,10 +172,12 @@ class Supervisor:
             self._save()
         if self._request.awaited:
             self._update(ready=True, delay="")
+        began = time.monotonic()
         for name in self._request.awaited:
             path = record_path(self._path.parent.with_name(name), 0)
             while not (self._save() and RunRecord.read(path).ready):
-                time.sleep(_KILL_INTERVAL)
+                # Most waits are short, and add to the gang's time to start.
+                time.sleep(min((time.monotonic() - began) / 10 + 0.002, _KILL_INTERVAL))
                 yield ""
         yield ""
 

@@ -4,6 +4,7 @@ Each account has a folder that only it and the server's group can enter. All bel
 owner can put anything there, so the server follows no link, and trusts no content.
 """
 
+import errno
 import json
 import os
 import shutil
@@ -22,6 +23,8 @@ from muster.submitters.outcomes import Refused
 # Anyone may make a folder in it, which then has the server's group. Nobody can list it, or move another's.
 _ACCOUNTS_MODE = 0o3733
 _LONGEST_FILE = 16 * 1024 * 1024
+# Any other error may be the owner's doing, and must not keep the server from other people's jobs.
+_FAULTS_OF_THE_DISK = (errno.EIO, errno.ETIMEDOUT, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 @dataclass(frozen=True)
@@ -52,13 +55,35 @@ class AttemptFolder:
 
     def read(self, *path: str) -> Any:
         """A file's JSON. None if the file is missing or is not JSON. Raises `OSError` for a disk's fault."""
-        *folders, name = path
-        with suppress(FileNotFoundError, NotADirectoryError, PermissionError), self.opened(*folders) as folder:
-            if stat.S_ISREG((folder / name).lstat().st_mode):
-                with os.fdopen(os.open(folder / name, os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
-                    with suppress(ValueError, RecursionError):
-                        return json.loads(file.read(_LONGEST_FILE))
+        with suppress(ValueError, RecursionError):
+            return json.loads(self._bytes(*path))
         return None
+
+    def last_line(self, *path: str) -> str:
+        return self._bytes(*path).decode(errors="replace").strip().rpartition("\n")[2][:500]
+
+    def _bytes(self, *path: str) -> bytes:
+        *folders, name = path
+        # On NFS, a file that is replaced between opening and reading is stale.
+        for _ in range(3):
+            try:
+                with self.opened(*folders) as folder:
+                    descriptor = os.open(folder / name, os.O_NOFOLLOW | os.O_NONBLOCK)
+                try:
+                    return os.read(descriptor, min(os.fstat(descriptor).st_size, _LONGEST_FILE))
+                finally:
+                    os.close(descriptor)
+            except OSError as error:
+                if error.errno in _FAULTS_OF_THE_DISK:
+                    raise
+                if error.errno != errno.ESTALE:
+                    break
+        return b""
+
+    def mark(self, name: str) -> None:
+        """Create an empty file, unless the folder is gone."""
+        with suppress(FileExistsError, FileNotFoundError, NotADirectoryError), self.opened() as folder:
+            (folder / name).touch(exist_ok=False)
 
     def write(self, *path: str, content: object) -> None:
         """Write JSON, which nobody sees half written. Raises `OSError`."""

@@ -3,26 +3,32 @@
 import os
 from typing import Annotated
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, field_validator
 
 from muster.specs.clusters import ClusterSpec
-from muster.specs.fields import Environment, Line, matching, one_or_many
+from muster.specs.fields import AbsolutePath, Environment, Line, matching, one_or_many
 from muster.submitters.local.settings import JobFolders
 
-_FullPath = Annotated[Line, matching(r"/.*", "Write a full path, which starts with /.")]
 _Option = Annotated[Line, matching(r"--[a-z-]+(=.*)?", "Write a long option, such as --account=lab.")]
 
 
 class SlurmSettings(ClusterSpec):
     partition: Annotated[Line, matching(r"[^\s,]+", "Name one partition.")]
-    state_folder: _FullPath
+    state_folder: AbsolutePath
     """A folder of the server's account that every node mounts at this path."""
-    shared_folders: Annotated[list[_FullPath], BeforeValidator(one_or_many)] = ["/home"]
+    shared_folders: Annotated[list[AbsolutePath], BeforeValidator(one_or_many)] = ["/home"]
     """Folders that are the same on the server and on every node. A job can run in place below them."""
     job_folders: JobFolders = "~/muster-jobs"
     env: Environment = {}
-    slurm_conf: _FullPath | None = None
+    slurm_conf: AbsolutePath | None = None
     sbatch_options: Annotated[list[_Option], BeforeValidator(one_or_many)] = []
+
+    @field_validator("dcgm_exporters")
+    @classmethod
+    def _no_exporters(cls, urls: list[str]) -> list[str]:
+        if urls:
+            raise ValueError("Slurm picks the GPUs, so each job reads its own. Remove this.")
+        return urls
 
     @property
     def command_env(self) -> dict[str, str]:

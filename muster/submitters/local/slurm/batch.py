@@ -58,6 +58,23 @@ def _run(orders: dict[str, Any], arguments: list[str]) -> int:
         | allocation.variables
         | _fill_folder(allocation, orders["script"], env)
     )
+    with running_script(allocation, arguments, env) as script:
+        if (wanted := orders["signal"]) and wait_for_warning(allocation, script, wanted["before"]):
+            _warn(allocation, script.pid if wanted["to_script"] else None, signal.Signals[wanted["name"]])
+        return script.wait()
+
+
+def write_script(allocation: Allocation, text: str) -> None:
+    shutil.rmtree(allocation.folder, ignore_errors=True)
+    allocation.script.parent.mkdir(parents=True)
+    allocation.script.write_text(text, encoding="utf-8")
+    allocation.script.chmod(0o700)
+
+
+@contextmanager
+def running_script(
+    allocation: Allocation, arguments: list[str], env: dict[str, str]
+) -> Iterator["subprocess.Popen[bytes]"]:
     with _output_pipes(allocation) as (output, error):
         try:
             script = subprocess.Popen(
@@ -69,11 +86,9 @@ def _run(orders: dict[str, Any], arguments: list[str]) -> int:
                 preexec_fn=unblock_signals,
             )
         except OSError as failure:
-            line = orders["script"].partition("\n")[0][:200]
+            line = allocation.script.read_text(encoding="utf-8").partition("\n")[0][:200]
             raise Unsupported(f"cannot run the script with {line}: {failure.strerror}") from None
-        if (wanted := orders["signal"]) and _wait_for_warning(allocation, script, wanted["before"]):
-            _warn(allocation, script.pid if wanted["to_script"] else None, signal.Signals[wanted["name"]])
-        return script.wait()
+        yield script
 
 
 def _without_earlier_script(env: dict[str, str], folder_name: str) -> dict[str, str]:
@@ -88,11 +103,9 @@ def _without_earlier_script(env: dict[str, str], folder_name: str) -> dict[str, 
 
 def _fill_folder(allocation: Allocation, text: str, env: dict[str, str]) -> dict[str, str]:
     """Returns variables that the script needs."""
-    shutil.rmtree(allocation.folder, ignore_errors=True)
-    allocation.steps.mkdir(parents=True)
+    write_script(allocation, text)
+    allocation.steps.mkdir()
     allocation.save()
-    allocation.script.write_text(text, encoding="utf-8")
-    allocation.script.chmod(0o700)
     install_commands(allocation.commands)
     # For `#!/bin/bash -l`: Debian's profile replaces PATH, and bash reads BASH_ENV after the profile.
     users = env.get("BASH_ENV", "")
@@ -126,7 +139,7 @@ def _output_pipes(allocation: Allocation) -> Iterator[tuple[int, int]]:
             copier.wait(1)
 
 
-def _wait_for_warning(allocation: Allocation, script: "subprocess.Popen[bytes]", before: float) -> bool:
+def wait_for_warning(allocation: Allocation, script: "subprocess.Popen[bytes]", before: float) -> bool:
     """False if the script ends first."""
     if allocation.time_limit and before >= allocation.time_limit:
         # At the very start, no program has its handler yet.

@@ -4,6 +4,7 @@ Each file is named for the offset of its first byte, so a missing stretch shows 
 """
 
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from typing import NamedTuple
 from muster.submitters.local.state import atomic_files
 
 _SUFFIX = ".log"
+_NAME = re.compile(r"[0-9]{1,18}\.log")
 _SEGMENTS_PER_LIMIT = 16
 
 
@@ -19,13 +21,14 @@ class Segment(NamedTuple):
     path: Path
 
     def end(self) -> int:
-        return self.start + self.path.stat().st_size
+        return self.start + self.path.lstat().st_size
 
     def read(self, offset: int, size: int) -> bytes:
         """Empty if the file does not have the byte at `offset`, or has been dropped."""
         if offset >= self.start:
             with suppress(FileNotFoundError):
-                descriptor = os.open(self.path, os.O_RDONLY)
+                # On a Slurm cluster the folder is the owner's too, who could put a link or a pipe there.
+                descriptor = os.open(self.path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
                 try:
                     return os.pread(descriptor, size, offset - self.start)
                 finally:
@@ -34,7 +37,7 @@ class Segment(NamedTuple):
 
 
 def _segments(folder: Path) -> list[Segment]:
-    names = (name for name in atomic_files.names_in(folder) if name.endswith(_SUFFIX))
+    names = (name for name in atomic_files.names_in(folder) if _NAME.fullmatch(name))
     return sorted(Segment(int(name.removesuffix(_SUFFIX)), folder / name) for name in names)
 
 
@@ -65,8 +68,14 @@ class LogSpool:
             with suppress(OSError):
                 self._drop_middle()
 
-    def write(self, data: bytes) -> None:
-        """Never raises: a full disk costs some of the log, and not the job."""
+    def skip_to(self, offset: int) -> None:
+        """Go on at another offset: after a gap in a log that is being copied, or before a failed write."""
+        if offset != self._end:
+            self._start = self._end = offset
+
+    def write(self, data: bytes) -> bool:
+        """False if some is lost. It never raises: a full disk costs some of the log, and not the job."""
+        is_whole = True
         room = max(self._limit // _SEGMENTS_PER_LIMIT, 1)
         while data:
             piece = data[: self._start + room - self._end]
@@ -82,7 +91,8 @@ class LogSpool:
                 with suppress(OSError):
                     if not path.stat().st_size:
                         path.unlink()
-                self._start = self._end
+                self._start, is_whole = self._end, False
+        return is_whole
 
     def _drop_middle(self) -> None:
         half = self._limit // 2

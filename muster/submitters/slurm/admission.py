@@ -1,0 +1,69 @@
+"""What a Slurm cluster checks and works out when it accepts a job."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from math import inf
+from pathlib import Path
+
+from muster.specs import pod_templates_without_kubernetes
+from muster.specs.durations import format_duration
+from muster.specs.errors import CannotRun
+from muster.specs.job import JobSpec
+from muster.submitters.local import admission
+from muster.submitters.local.containers.folders import is_on_the_machine
+from muster.submitters.local.run_as.accounts import OwnerAccount
+from muster.submitters.local.task_requests import MOUNTS_WORKDIR_KEY
+from muster.submitters.protocol import Tailoring, Unreachable
+from muster.submitters.slurm.controller import Controller, SlurmNode
+from muster.submitters.slurm.settings import SlurmSettings
+from muster.submitters.slurm.sizes import task_sizes
+
+_NEW_JOB_ID = (
+    "SLURM_JOB_ID is the id that Slurm gives each attempt. For a name that lasts across attempts, as a "
+    "checkpoint's has to, use MUSTER_JOB_ID."
+)
+
+
+def tailor(
+    spec: JobSpec,
+    account: OwnerAccount,
+    settings: SlurmSettings,
+    controller: Controller,
+    notes: Sequence[str],
+) -> Tailoring:
+    nodes: Mapping[str, SlurmNode] = {}
+    max_time = None
+    with suppress(Unreachable):
+        # A controller that is silent must not hold up the submit. The observer keeps this answer fresh.
+        nodes = controller.nodes(max_age=inf)
+        max_time = controller.max_time()
+    if max_time and (spec.time_limit or 0) > max_time:
+        longest = format_duration(max_time)
+        raise CannotRun.at("time_limit", f"The Slurm partition of {settings.name} allows at most {longest}.")
+    if spec.in_place and spec.in_place.account:
+        why = "runs tasks on other machines, so none can be handed your terminal"
+        raise CannotRun.at("in_place.account", f"The cluster {settings.name} {why}.")
+    if spec.in_place and spec.workdir:
+        _check_is_shared(account.expand(spec.workdir), settings)
+    sizes, of_sizes = task_sizes(spec, settings, nodes)
+    details = pod_templates_without_kubernetes.check_templates(spec, settings.per_gpu, settings.name)
+    details |= admission.limit_details(spec, settings.per_gpu)
+    if admission.has_image(spec) and spec.workdir:
+        details[MOUNTS_WORKDIR_KEY] = bool(spec.in_place) or is_on_the_machine(spec.workdir)
+    notes = [*notes, *of_sizes]
+    if spec.slurm:
+        if any(role.restarts_from(0) is not None for role in spec.roles.values()):
+            raise CannotRun.at(
+                "roles.worker.restart", "A script cannot restart in its Slurm job. Use retries."
+            )
+        notes += [_NEW_JOB_ID] * ("SLURM_JOB_ID" in spec.slurm.script or "SLURM_JOBID" in spec.slurm.script)
+    return Tailoring(sizes=sizes, details=details, notes=notes)
+
+
+def _check_is_shared(folder: Path, settings: SlurmSettings) -> None:
+    """A node may have a folder of the same name, with other files in it."""
+    if not any(folder.is_relative_to(shared) for shared in settings.shared_folders):
+        shared = " or ".join(settings.shared_folders) or "a shared folder"
+        raise CannotRun.at(
+            "workdir", f"The nodes do not share {folder}. Work below {shared}, or send a copy with --upload."
+        )

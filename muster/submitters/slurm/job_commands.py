@@ -1,0 +1,93 @@
+"""Submits and cancels an attempt's Slurm jobs, as their owner."""
+
+import re
+import shlex
+from collections.abc import Collection, Mapping, Sequence
+from math import ceil
+
+from muster.specs.launch import BatchScript, Launch, TaskLaunch
+from muster.specs.quantities import CPU, MEMORY, MIB, WHOLE
+from muster.submitters.local.run_as import actions
+from muster.submitters.outcomes import Refused, TurnedAway, Unreachable
+from muster.submitters.slurm.attempt_folder import AttemptFolder
+from muster.submitters.slurm.controller import SlurmNode
+from muster.submitters.slurm.node import file_names
+from muster.submitters.slurm.node.steps import agent_command
+from muster.submitters.slurm.nodes import gres_option
+from muster.submitters.slurm.settings import SlurmSettings
+
+COMMAND_SECONDS = 30
+# To Slurm, no memory at all means all of the node's.
+_LEAST_MEBIBYTES = 256
+_NO_ANSWER = re.compile(
+    r"(?i)unable to contact|timed out|zero bytes|communication|did not answer|temporarily"
+)
+_PERMANENT = re.compile(
+    r"(?i)invalid (account|qos|partition|generic|wckey)|permission denied|not permitted|option"
+    r"|cannot act as|no such file"
+)
+
+
+def job_options(
+    launch: Launch, tasks: Mapping[str, Sequence[TaskLaunch]], nodes: Mapping[str, SlurmNode]
+) -> list[str]:
+    """The options for one Slurm job that has room for these tasks, by node. Raises `TurnedAway`."""
+    if unknown := tasks.keys() - nodes.keys():
+        raise TurnedAway(f"The partition no longer has the node {min(unknown)}.")
+    sizes = [task.member.size for task in next(iter(tasks.values()))]
+    cpus = sum(max(ceil(size.get(CPU, 0) / WHOLE), 1) for size in sizes)
+    memory = sum(max(ceil(size.get(MEMORY, 0) / MIB), _LEAST_MEBIBYTES) for size in sizes)
+    options = [f"--nodelist={','.join(tasks)}", f"--nodes={len(tasks)}", f"--mem={memory}M"]
+    if len(asked := {gres_option(nodes[node], _devices(given)) for node, given in tasks.items()}) > 1:
+        # One job has one --gres. The nodes differ in their models, so the script has named none.
+        asked = {",".join(f"{kind}:{len(all)}" for kind, all in _devices(launch.tasks[:1]).items() if all)}
+    # Muster counts CPUs by the node, so Slurm must not insist on those beside the GPUs.
+    options += [word for gres in asked if gres for word in (f"--gres={gres}", "--gres-flags=disable-binding")]
+    if launch.batch:
+        return [*options, f"--mincpus={cpus}", *_script_options(launch.batch, len(tasks))]
+    return [*options, f"--cpus-per-task={cpus}", f"--job-name=muster-{launch.gang.job_id}", "--no-requeue"]
+
+
+def _devices(tasks: Sequence[TaskLaunch]) -> dict[str, list[str]]:
+    devices: dict[str, list[str]] = {}
+    for task in tasks:
+        for kind, addresses in task.member.devices.items():
+            devices.setdefault(kind, []).extend(addresses)
+    return devices
+
+
+def _script_options(batch: BatchScript, nodes: int) -> list[str]:
+    spec = batch.spec
+    counts = {
+        "ntasks": spec.ntasks,
+        # Otherwise Slurm could put more tasks on a node than Muster has reserved room for.
+        "ntasks-per-node": spec.ntasks_per_node or (spec.ntasks and nodes > 1 and ceil(spec.ntasks / nodes)),
+        "cpus-per-task": spec.cpus_per_task,
+    }
+    options = [f"--{name}={count}" for name, count in counts.items() if count]
+    return [*options, f"--job-name={batch.name}", "--requeue" if spec.requeue else "--no-requeue"]
+
+
+def submit(
+    settings: SlurmSettings, folder: AttemptFolder, node: str, max_time: float | None, options: Sequence[str]
+) -> str:
+    """Returns the job's id. After `Unreachable`, Slurm may have the job all the same."""
+    agent = shlex.join([*agent_command(f"{__package__}.node.main"), str(folder.path)])
+    output = str(folder.path / node / file_names.AGENT_OUTPUT).replace("%", "%%")
+    argv = [
+        # Only an admin can raise a limit in Slurm, so it gets the longest, and Muster enforces the job's own.
+        *("sbatch", f"--time={int(max_time // 60) if max_time else 'UNLIMITED'}", *settings.sbatch_options),
+        *(f"--partition={settings.partition}", *options, "--parsable", "--export=ALL", "--chdir=/"),
+        *(f"--output={output}", "--open-mode=append", f"--wrap=umask 022; exec {agent}"),
+    ]
+    done = actions.run(folder.account, argv, settings.command_env, COMMAND_SECONDS)
+    if found := re.search(r"(?m)^(\d+)(;|$)", done.output):
+        return found[1]
+    why = " ".join(done.errors.replace("sbatch: error: ", "").split()) or "sbatch gave no job id"
+    raise (Unreachable if _NO_ANSWER.search(why) else Refused if _PERMANENT.search(why) else TurnedAway)(why)
+
+
+def cancel(settings: SlurmSettings, account: str, job_ids: Collection[str]) -> None:
+    done = actions.run(account, ["scancel", "--quiet", *job_ids], settings.command_env, COMMAND_SECONDS)
+    if done.code:
+        raise Unreachable(done.last_error)

@@ -1,0 +1,285 @@
+"""The `slurm` submitter's entry point. Each node of a gang gets a Slurm job that runs an agent."""
+
+import asyncio
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from math import inf
+from pathlib import Path
+
+from muster.specs.errors import Refusal
+from muster.specs.job import JobSpec
+from muster.specs.launch import Address, Code, Gang, Launch, TaskLaunch
+from muster.submitters.local.run_as.accounts import OwnerAccount, owner_account
+from muster.submitters.local.state import atomic_files, log_spool
+from muster.submitters.local.state.upload_cache import UploadCache
+from muster.submitters.local.supervised_submitter import MAX_TASKS, SupervisedSubmitter
+from muster.submitters.protocol import (
+    Caller,
+    Command,
+    Context,
+    Finding,
+    LogPage,
+    NodeReport,
+    Observation,
+    Origin,
+    Readings,
+    Refused,
+    Tailoring,
+    TaskRun,
+    Unreachable,
+)
+from muster.submitters.slurm import admission, doctor_checks, job_commands, orders, readings, streams
+from muster.submitters.slurm.attempt_records import AttemptRecord, locked
+from muster.submitters.slurm.controller import Controller, JobList, SlurmJob
+from muster.submitters.slurm.node import file_names
+from muster.submitters.slurm.nodes import node_reports
+from muster.submitters.slurm.settings import SlurmSettings
+from muster.submitters.slurm.task_reports import AgentReport, AttemptStatus, has_ended, is_waiting
+
+# How long after the end of a stop's grace an agent may still run, before Slurm is asked to end it.
+_OVERDUE_SECONDS = 20
+_OLD_NODES_SECONDS = 60
+_STARTING_POLL_SECONDS = 0.05
+_SBATCHES_AT_ONCE = 8
+
+
+class SlurmSubmitter(SupervisedSubmitter):
+    settings_model = SlurmSettings
+    slurm_nodes = MAX_TASKS
+    picks_devices = True
+    settings: SlurmSettings
+
+    def __init__(self, settings: SlurmSettings, context: Context) -> None:
+        super().__init__(settings, context, settings.env)
+        self._controller = Controller(settings)
+        self._upload_cache = UploadCache(Path(settings.state_folder, "uploads", "files"))
+        self._mark = f"muster:{context.fingerprint(settings.name)}:"
+        self._is_starting = False
+        self._by_comment: tuple[JobList | None, dict[str, list[SlurmJob]]] = None, {}
+
+    @classmethod
+    def diagnose(cls, settings: SlurmSettings, context: Context, origins: Sequence[Origin]) -> list[Finding]:
+        return list(doctor_checks.diagnose(settings, context, origins))
+
+    def _account(self, of_owner: str) -> OwnerAccount:
+        return owner_account(of_owner, self.settings.job_folders)
+
+    def isolates_devices(self, spec: JobSpec) -> bool:
+        # A job's tasks on one node can open each other's GPUs, and Slurm may not confine devices at all.
+        return False
+
+    def tailor(self, spec: JobSpec, origin: Origin) -> Tailoring:
+        account, notes = self._account(origin.account), self._template_notes(spec)
+        return admission.tailor(spec, account, self.settings, self._controller, notes)
+
+    def nodes(self) -> Sequence[NodeReport]:
+        ids = {job_id for record in self._records() for job_id in record.job_ids.values()}
+        return node_reports(self._controller, lambda job: job.id in ids or self._is_marked(job))
+
+    def _is_marked(self, job: SlurmJob) -> bool:
+        """An attempt can be forgotten a moment before its job has ended in Slurm."""
+        if not job.comment.startswith(self._mark):
+            return False
+        key = job.comment.removeprefix(self._mark).partition(":")[0]
+        with suppress(OSError, ValueError):
+            is_open = key.isalnum() and (self._attempts / key).exists()
+            return is_open or (self._stops / key).stat().st_mtime > time.time() - 2 * _OVERDUE_SECONDS
+        return False
+
+    def addresses(self, gang: Gang) -> Mapping[str, Address]:
+        ports = self._ports_of(gang)
+        return {member.name: Address(self._host(member.node), ports[member.name]) for member in gang.members}
+
+    def _host(self, node: str) -> str:
+        found = self._controller.nodes(max_age=_OLD_NODES_SECONDS).get(node)
+        return found.address if found else node
+
+    def _run_tasks(self, launch: Launch, tasks: Sequence[TaskLaunch], secrets: Mapping[str, str]) -> None:
+        key = launch.gang.key
+        try:
+            with locked(self._attempts / key):
+                if any(task.member.run for task in tasks):
+                    self._restart(launch, tasks, secrets)
+                else:
+                    self._submit(launch, self._record(key) or self._prepare(launch, secrets))
+        except Refusal as refusal:
+            raise Refused(str(refusal)) from None
+        finally:
+            self._wake_pipe.wake()
+
+    def _prepare(self, launch: Launch, secrets: Mapping[str, str]) -> AttemptRecord:
+        """Fill the attempt's folder. Nothing is submitted before the record is saved."""
+        account, by_node = self._account(launch.home.account if launch.home else ""), orders.nodes_of(launch)
+        record = AttemptRecord(
+            key=launch.gang.key,
+            account=account.name,
+            uid=account.entry.pw_uid,
+            state_folder=self.settings.state_folder,
+            is_script=bool(launch.batch),
+            tasks={node: [task.member.name for task in tasks] for node, tasks in by_node.items()},
+        )
+        folder = record.folder
+        folder.create(account, *by_node, *(f"{task.member.node}/{task.member.name}" for task in launch.tasks))
+        try:
+            if launch.code:
+                self._link_code(launch.code, record)
+            code = str(folder.path / file_names.CODE) if launch.code else ""
+            requests = self._task_requests(launch, secrets, code, on_one_machine=False)
+            for node, tasks in by_node.items():
+                content = orders.first_orders(requests, tasks, self._ports_of(launch.gang), self.settings)
+                folder.write(file_names.orders(node), content=content)
+            record.save(self._attempts / record.key)
+        except BaseException:
+            folder.remove()
+            raise
+        return record
+
+    def _link_code(self, code: Code, record: AttemptRecord) -> None:
+        # Owners read the files through their links, so only this folder keeps them private.
+        Path(record.state_folder, "uploads").mkdir(mode=0o700, exist_ok=True)
+        with record.folder.opened() as folder:
+            self._upload_cache.link(code, folder / file_names.CODE).chmod(0o644)
+
+    def _submit(self, launch: Launch, record: AttemptRecord) -> None:
+        by_node = orders.nodes_of(launch)
+        groups = [list(by_node)] if launch.batch else [[node] for node in by_node]
+        if not (groups := [group for group in groups if group[0] not in record.job_ids]):
+            return
+        nodes, max_time = self._controller.nodes(max_age=_OLD_NODES_SECONDS), self._controller.max_time()
+        # After a crash or a timeout, Slurm may have some of the jobs.
+        earlier = self._jobs_of(record, self._controller.jobs()) if record.submitted_by else {}
+
+        def submit(group: list[str]) -> None:
+            first, tasks = group[0], {node: by_node[node] for node in group}
+            if earlier.get(first):
+                job_id = earlier[first][0].id
+            elif (self._stops / record.key).exists():
+                return
+            else:
+                options = job_commands.job_options(launch, tasks, nodes)
+                options.append(f"--comment={self._comment(record, first)}")
+                job_id = job_commands.submit(self.settings, record.folder, first, max_time, options)
+            record.job_ids |= dict.fromkeys(group, job_id)
+            record.submitted_by |= dict.fromkeys(group, time.time())
+
+        latest = time.time() + job_commands.COMMAND_SECONDS * (len(groups) // _SBATCHES_AT_ONCE + 2)
+        record.submitted_by |= {node: latest for group in groups for node in group}
+        record.save(self._attempts / record.key)
+        try:
+            with ThreadPoolExecutor(_SBATCHES_AT_ONCE) as pool:
+                list(pool.map(submit, groups))
+        finally:
+            record.save(self._attempts / record.key)
+
+    def _restart(self, launch: Launch, tasks: Sequence[TaskLaunch], secrets: Mapping[str, str]) -> None:
+        if not (record := self._record(launch.gang.key)):
+            return
+        requests = self._task_requests(launch, secrets, "", on_one_machine=False)
+        for task in (task for task in tasks if task.member.run > record.runs.get(task.member.name, 0)):
+            name = file_names.orders(task.member.node, f"{task.member.name} {task.member.run}")
+            record.folder.write(name, content=orders.restart_orders(requests, [task], self.settings))
+            record.runs[task.member.name] = task.member.run
+            record.save(self._attempts / record.key)
+
+    def observe(self) -> Mapping[str, Observation]:
+        records, found = list(self._records()), {}
+        for folder in {record.state_folder for record in records}:
+            # Otherwise every job that has ended would seem to have left no result.
+            if not Path(folder, "accounts").is_dir():
+                raise Unreachable(f"{folder} has lost its content. Is it mounted?")
+        if records:
+            listed = self._controller.jobs()
+            for record in records:
+                is_stopped = (self._stops / record.key).exists()
+                status = AttemptStatus(record, self._jobs_of(record, listed), listed.asked_at, is_stopped)
+                found[record.key] = status.tasks(self.settings.node_timeout)
+        tasks = (task for observation in found.values() for task in observation.values())
+        self._is_starting = any(not (task.started_at or task.exit or task.delay) for task in tasks)
+        return found
+
+    def wait(self, timeout: float) -> None:
+        super().wait(min(timeout, _STARTING_POLL_SECONDS) if self._is_starting else timeout)
+
+    def stop(self, key: str, grace: float) -> None:
+        # The file has the time at which the first stop's grace ends, or an earlier one.
+        stop_file, end = self._stops / key, time.time() + grace
+        if not atomic_files.create_once(stop_file, end):
+            atomic_files.update(stop_file, lambda earlier: min(earlier or end, end))
+        self._wake_pipe.wake()
+        if not (record := self._record(key)):
+            return
+        is_overdue = time.time() > atomic_files.read(stop_file) + _OVERDUE_SECONDS
+        try:
+            record.folder.mark(f"{file_names.STOP}{float(grace)}")
+        except OSError:
+            # The shared folder is full, say. Only Slurm can stop the job now, with a grace of its own.
+            is_overdue = True
+        if is_overdue or record.is_script or not all(AgentReport.read(record, node) for node in record.tasks):
+            jobs = (job for jobs in self._jobs_of(record, self._controller.jobs()).values() for job in jobs)
+            wanted = (job for job in jobs if is_waiting(job) or (is_overdue and not has_ended(job)))
+            if ids := {job.id for job in wanted if job.state != "COMPLETING"}:
+                job_commands.cancel(self.settings, record.account, ids)
+
+    def extend_time_limit(self, key: str, time_limit: float | None) -> None:
+        if record := self._record(key):
+            record.folder.mark(f"{file_names.TIME_LIMIT}{time_limit or inf}")
+
+    def logs(self, key: str, task: str, cursor: str | None, size: int) -> LogPage:
+        start, data = (offset := int(cursor or 0)), b""
+        if (record := self._record(key)) and (place := _place_of_log(record, task)):
+            with suppress(OSError), record.folder.opened(*place) as folder:
+                start, data = log_spool.read(folder, offset, size)
+        return LogPage(data=data, cursor=str(start + len(data)), skipped=start - offset)
+
+    def forget(self, key: str) -> None:
+        if record := self._record(key):
+            record.folder.remove()
+        super().forget(key)
+        self._upload_cache.clear_unused()
+
+    def usage(self) -> Readings:
+        return readings.read((record.folder, record.tasks) for record in self._records())
+
+    async def serve_stream(self, run: TaskRun, target: Command | int, caller: Caller) -> int:
+        record = await asyncio.to_thread(self._record, run.key)
+        if not record or not (node := record.node_of(run.task)):
+            raise run.has_ended()
+        address = await asyncio.to_thread(self._host, node)
+        return await streams.serve(record.folder, node, address, run, target, caller)
+
+    def _record(self, key: str) -> AttemptRecord | None:
+        return AttemptRecord.read(self._attempts / key)
+
+    def _records(self) -> Iterator[AttemptRecord]:
+        return filter(None, map(self._record, atomic_files.names_in(self._attempts)))
+
+    def _comment(self, record: AttemptRecord, node: str) -> str:
+        return f"{self._mark}{record.key}{'' if record.is_script else f':{node}'}"
+
+    def _jobs_of(self, record: AttemptRecord, listed: JobList) -> dict[str, list[SlurmJob]]:
+        """By node. A script may change its job's comment, and a job's id is unknown if sbatch timed out."""
+        indexed, by_comment = self._by_comment
+        if indexed is not listed:
+            by_comment = {}
+            for one in listed.by_id.values():
+                by_comment.setdefault(one.comment, []).append(one)
+            self._by_comment = listed, by_comment
+        found = {}
+        for node in record.tasks:
+            by_id = listed.by_id.get(record.job_ids.get(node, ""))
+            jobs = [by_id, *by_comment.get(self._comment(record, node), ())]
+            found[node] = [job for job in jobs if job and job.uid == record.uid]
+        return found
+
+
+def _place_of_log(record: AttemptRecord, task: str) -> tuple[str, str] | None:
+    """The node and the task in whose folder the log is. A script's is on whichever node Slurm ran it."""
+    node = record.node_of(task)
+    if not record.is_script:
+        return (node, task) if node else None
+    reports = ((name, AgentReport.read(record, name)) for name in record.tasks if task.endswith("-0"))
+    return next(
+        ((name, record.tasks[name][0]) for name, report in reports if report and report.is_first), None
+    )
