@@ -1,0 +1,50 @@
+- name: Read the server's key
+  run_once: true
+  ansible.builtin.slurp: {src: /etc/munge/munge.key}
+  register: munge_key
+  no_log: true
+
+# Through a pipe, since Ansible's copy would treat the key as text.
+- name: Give every machine the key
+  ansible.builtin.shell:
+    cmd: |
+      set -e
+      umask 077
+      cd /etc/munge
+      base64 --decode >new.key
+      chown munge: new.key
+      if cmp -s new.key munge.key; then rm new.key; else mv new.key munge.key; echo new; fi
+    stdin: "{{ munge_key.content }}"
+  register: key
+  changed_when: key.stdout == 'new'
+  when: not is_server
+  no_log: true
+  notify: Restart munge
+
+- name: Have the GPUs' device files made before slurmd starts
+  ansible.builtin.copy:
+    dest: /etc/systemd/system/slurmd.service.d/
+    src: muster.conf
+    mode: "644"
+    directory_mode: "755"
+  notify: Restart Slurm
+
+- name: Configure Slurm
+  ansible.builtin.template: {src: "{{ item }}.j2", dest: "/etc/slurm/{{ item }}", mode: "644"}
+  loop: [cgroup.conf, gres.conf, slurm.conf]
+  notify: Restart Slurm
+
+- ansible.builtin.meta: flush_handlers
+
+- name: Start Slurm
+  ansible.builtin.systemd: {name: "{{ item }}", state: started, enabled: true}
+  loop: "{{ ['slurmctld', 'slurmd'] if is_server else ['slurmd'] }}"
+
+- name: Wait for every machine to join
+  run_once: true
+  ansible.builtin.command: sinfo --noheader --Node --partition muster --format "%N %T"
+  register: joined
+  until: joined.rc == 0 and joined.stdout is not search(' (unknown|inval|down)|\*')
+  retries: 30
+  delay: 3
+  changed_when: false
