@@ -10,7 +10,7 @@ from django.utils import timezone
 from accounts.models import FIRST_ADMIN, Kind, User
 from clusters.models import Cluster, ClusterHistory, ClusterState, Node
 from control.backends.submitters import close_submitters, common_settings, ensure_installation_id
-from control.models import Lease
+from control.models import Lease, Note
 from control.pool.nodes import replan
 from control.queues.tree_edits import replace_tree
 from jobs.lifecycle.cancel import how_to_end_workloads
@@ -61,12 +61,15 @@ def configure_clusters(data: Any) -> None:
     listed = checked_clusters(data)
     ensure_installation_id()
     present = {cluster.name: cluster for cluster in Cluster.objects.filter(active=True)}
-    for name, cluster in present.items():
-        if name not in listed or listed[name]["submitter"] != cluster.submitter:
-            _check_unused(cluster)
-            _forget_hardware(cluster)
-        if name not in listed:
-            _change(name, active=False, **_UNKNOWN_STATE)
+    for cluster in Cluster.objects.all():
+        fields = listed.get(cluster.name)
+        if fields and fields["submitter"] != cluster.submitter:
+            _check_unused(cluster, f"is now listed with the submitter {fields['submitter']}")
+            _forget_back_end(cluster, simulated=fields.get("simulated", False))
+        elif cluster.active and not fields:
+            _check_unused(cluster, "is no longer listed")
+            Node.objects.filter(cluster=cluster).update(present=False)
+            _change(cluster.name, active=False, **_UNKNOWN_STATE)
     for name, fields in listed.items():
         if name not in present or present[name].settings != fields["settings"]:
             _change(name, active=True, **fields, **_UNKNOWN_STATE)
@@ -75,13 +78,13 @@ def configure_clusters(data: Any) -> None:
     close_submitters()
 
 
-def _forget_hardware(cluster: Cluster) -> None:
-    """Drop a cluster's nodes and history.
-
-    Its name may next be used for real hardware, where this cluster was simulated.
-    """
+def _forget_back_end(cluster: Cluster, *, simulated: bool) -> None:
+    """Drop what only the earlier submitter could use. The cluster keeps its jobs, queues and bookings."""
     Node.objects.filter(cluster=cluster).update(present=False)
-    ClusterHistory.objects.filter(cluster=cluster).delete()
+    Note.objects.filter(cluster=cluster).delete()
+    # Simulated figures must not pass for real ones.
+    if cluster.simulated != simulated:
+        ClusterHistory.objects.filter(cluster=cluster).delete()
 
 
 def _change(name: str, **fields: Any) -> None:
@@ -110,14 +113,22 @@ def _checked(entry: dict[str, Any]) -> ClusterSpec:
     return common
 
 
-def _check_unused(cluster: Cluster) -> None:
+def _check_unused(cluster: Cluster, change: str) -> None:
+    """Even a waiting job counts, since its submitter settled its sizes and details."""
+    opening = f"The {cluster.submitter} cluster '{cluster.name}' {change}, but"
     unfinished = Job.objects.filter(cluster=cluster, state__in=UNFINISHED)
     if job := unfinished.order_by("pk").first():
         raise Conflict.at(
             "",
-            f"The {cluster.submitter} cluster '{cluster.name}' is no longer listed, but has unfinished jobs, "
-            f"such as {job}. List it again, and let them end or cancel them."
-            + how_to_end_workloads(unfinished),
+            f"{opening} has unfinished jobs, such as {job}. "
+            f"List it again as it was, and let them end or cancel them.{how_to_end_workloads(unfinished)}",
+        )
+    uncopied = Attempt.objects.filter(cleaned=False, job__cluster=cluster, tasks__log__done=False)
+    if cluster.active and (attempt := uncopied.first()):
+        raise Conflict.at(
+            "",
+            f"{opening} still has a part of the log of {attempt.job}. "
+            "List it again as it was, until Muster has copied the log.",
         )
 
 
