@@ -252,7 +252,9 @@ class Observer:
             return self._nodes
         self._nodes_due = time.monotonic() + NODE_SECONDS
         nodes = submitter.nodes()
-        return rebind.with_external_devices(self.cluster, nodes) if submitter.picks_nodes else nodes
+        # One that governs workloads is told which devices Muster has given out, and marks others itself.
+        only_counts = submitter.picks_nodes or (submitter.picks_devices and not submitter.governs)
+        return rebind.with_external_devices(self.cluster, nodes) if only_counts else nodes
 
     def _store_state(self, lease: HeldLease, **fields: object) -> None:
         changed = {name for name, value in fields.items() if getattr(self.cluster, name) != value}

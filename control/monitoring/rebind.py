@@ -19,7 +19,7 @@ from muster.submitters.protocol import DeviceReport, NodeReport, Observation
 
 
 def with_external_devices(cluster: Cluster, reports: Sequence[NodeReport]) -> Sequence[NodeReport]:
-    """Mark unallocated devices as the ones in use outside Muster, since the back end gives only a count."""
+    """Mark unallocated devices as those in use outside Muster, since the back end only counts each model."""
     if not any(device.external_user for report in reports for device in report.devices):
         return reports
     allocations = live_allocations().filter(node__cluster=cluster).exclude(device=None)
@@ -28,11 +28,12 @@ def with_external_devices(cluster: Cluster, reports: Sequence[NodeReport]) -> Se
     def devices(report: NodeReport) -> list[DeviceReport]:
         users = defaultdict(list)
         for device in filter(lambda device: device.external_user, report.devices):
-            users[device.kind].append(device.external_user)
+            users[device.kind, device.model].append(device.external_user)
         marked: list[DeviceReport] = []
         for device in reversed(report.devices):
-            is_external = users[device.kind] and (report.name, device.kind, device.address) not in allocated
-            marked.insert(0, replace(device, external_user=users[device.kind].pop() if is_external else ""))
+            left = users[device.kind, device.model]
+            is_external = left and (report.name, device.kind, device.address) not in allocated
+            marked.insert(0, replace(device, external_user=left.pop() if is_external else ""))
         return marked
 
     return [replace(report, devices=devices(report)) for report in reports]

@@ -30,7 +30,7 @@ def diagnose(settings: LocalSettings, origins: Sequence[Origin]) -> list[Finding
     accounts = {origin.owner: origin.account for origin in origins if origin.owner}
     return [
         *_check_gpus(settings),
-        *(_check_owners(settings, accounts) if settings.run_as == "owner" else ()),
+        *(check_owners(settings.job_folders, accounts) if settings.run_as == "owner" else ()),
         *what_holds(Enforcement.of(settings)),
         _check_engine(settings, accounts),
     ]
@@ -90,7 +90,7 @@ def _cards_on_the_bus() -> int:
     return count
 
 
-def _check_owners(settings: LocalSettings, accounts: dict[str, str]) -> Iterator[Finding]:
+def check_owners(job_folders: str, accounts: dict[str, str]) -> Iterator[Finding]:
     if not os.access(sudo_client.HELPER_PATH, os.X_OK):
         yield Finding.fault("sudo", f"{sudo_client.HELPER_PATH} cannot be run.", "Install Muster again.")
         return
@@ -98,9 +98,7 @@ def _check_owners(settings: LocalSettings, accounts: dict[str, str]) -> Iterator
     if not linked:
         detail = "No user has a Unix account, so nobody can run a job, and the sudo rule was not tried."
         yield Finding.warning("sudo", detail, "Link one: muster user add NAME --unix ACCOUNT")
-    elif faults := [
-        fault for pair in linked.items() if (fault := _check_account(*pair, settings.job_folders))
-    ]:
+    elif faults := [fault for pair in linked.items() if (fault := check_account(*pair, job_folders))]:
         yield from faults
     else:
         yield Finding.ok(
@@ -108,7 +106,7 @@ def _check_owners(settings: LocalSettings, accounts: dict[str, str]) -> Iterator
         )
 
 
-def _check_account(user: str, account: str, job_folders: str) -> Finding | None:
+def check_account(user: str, account: str, job_folders: str) -> Finding | None:
     try:
         owner_account(account, job_folders)
     except Refusal as refusal:

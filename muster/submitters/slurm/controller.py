@@ -6,7 +6,8 @@ import secrets
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
 from math import inf
@@ -21,8 +22,10 @@ FRESH_SECONDS = 1.0
 SETTINGS_SECONDS = 30.0
 ANSWER_SECONDS = 20.0
 """Above Slurm's default MessageTimeout, so that a command usually fails in its own words."""
+SUBMIT_SECONDS = 2.0
+"""The longest that a user's submit waits for one answer."""
 
-_JOB_FIELDS = ("JobID", "UserID", "UserName", "State", "Reason", "Comment", "NodeList")
+_JOB_FIELDS = ("JobID", "UserID", "UserName", "State", "Reason", "Comment", "NodeList", "RestartCnt")
 _T = TypeVar("_T")
 
 Gres = Mapping[tuple[str, str], int]
@@ -38,6 +41,7 @@ class SlurmJob:
     reason: str = ""
     comment: str = ""
     node_list: str = ""
+    restarts: int = 0
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,16 @@ class Holding(NamedTuple):
     gres: Gres
 
 
+class JobsHidden(Unreachable):
+    """Slurm would leave the owners' jobs out of its list, as if they had ended."""
+
+    def __init__(self) -> None:
+        self.detail = f"Slurm hides other accounts' jobs from {unix_user_name()}."
+        grant = f"sacctmgr modify user {unix_user_name()} set AdminLevel=Operator"
+        self.fix = f"Take jobs out of PrivateData in slurm.conf, or run `{grant}`."
+        super().__init__(f"{self.detail} {self.fix}")
+
+
 class _Cached(Generic[_T]):
     """The latest answer to one question. Callers who come while it is being asked share the outcome."""
 
@@ -96,6 +110,20 @@ class _Cached(Generic[_T]):
             self._answer = time.monotonic(), value
             return value
 
+    def latest(self) -> _T:
+        """Waits only briefly for a new answer, and otherwise gives the last one, however old."""
+
+        def refresh() -> None:
+            with suppress(Unreachable):
+                self.get(SETTINGS_SECONDS)
+
+        if not (self._answer and self._lock.locked()):
+            (asking := threading.Thread(target=refresh, daemon=True)).start()
+            asking.join(SUBMIT_SECONDS)
+        if not self._answer:
+            raise Unreachable(self._failure[1] or "Slurm's controller has not answered yet.")
+        return self._answer[1]
+
 
 class Controller:
     """Thread-safe. Each method gives a whole answer, or raises `Unreachable`."""
@@ -111,25 +139,27 @@ class Controller:
         return self._jobs.get(FRESH_SECONDS)
 
     def nodes(self, max_age: float = FRESH_SECONDS) -> Mapping[str, SlurmNode]:
-        return self._nodes.get(max_age)
+        """With an infinite `max_age` it is for a submit: recent if Slurm answers, and never slow."""
+        return self._nodes.latest() if max_age == inf else self._nodes.get(max_age)
 
     def config(self) -> Mapping[str, str]:
         """The settings of slurm.conf and cgroup.conf."""
         return self._config.get(SETTINGS_SECONDS)
 
-    def partition(self, max_age: float = SETTINGS_SECONDS) -> Mapping[str, str]:
-        return self._partition.get(max_age)
+    def partition(self) -> Mapping[str, str]:
+        return self._partition.get(SETTINGS_SECONDS)
 
     def max_time(self) -> float | None:
-        if not (found := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d+):(\d+)", self.partition()["MaxTime"])):
+        if not (found := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d+):(\d+)", self._partition.latest()["MaxTime"])):
             return None
         days, hours, minutes, seconds = map(int, found.groups("0"))
         return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
 
-    def holdings(self, job_ids: Collection[str]) -> Mapping[str, Mapping[str, Holding]]:
+    def holdings(self, nodes_by_job: Mapping[str, Set[str]]) -> Mapping[str, Mapping[str, Holding]]:
         """By job and node. It is a long answer that seldom changes, so it is kept while it has these jobs."""
         known = self._holdings.get(SETTINGS_SECONDS)
-        return known if all(job_id in known for job_id in job_ids) else self._holdings.get(FRESH_SECONDS)
+        has_all = all(nodes <= known.get(job_id, {}).keys() for job_id, nodes in nodes_by_job.items())
+        return known if has_all else self._holdings.get(FRESH_SECONDS)
 
     def _run(self, *argv: str, **env: str) -> str:
         done = run_to_end(argv, self.settings.command_env | env, ANSWER_SECONDS)
@@ -147,18 +177,15 @@ class Controller:
         if rest.strip() or len(values) % len(_JOB_FIELDS):
             raise Unreachable(f"Slurm's squeue gave an answer that Muster cannot read: {text[-200:]!r}")
         jobs = [
-            SlurmJob(job_id.strip(), int(uid), user, state, reason, _text(comment), node_list)
-            for job_id, uid, user, state, reason, comment, node_list in zip(
+            SlurmJob(job_id.strip(), int(uid), user, state, reason, _text(comment), nodes, int(restarts))
+            for job_id, uid, user, state, reason, comment, nodes, restarts in zip(
                 *[iter(values)] * len(_JOB_FIELDS), strict=True
             )
         ]
         # A list without other accounts' jobs may be due to a setting that has changed just now.
         shows_others = any(job.uid != os.getuid() for job in jobs)
         if self._hides_jobs(self._config.get(SETTINGS_SECONDS if shows_others else 0)):
-            raise Unreachable(
-                f"Slurm hides other accounts' jobs from {unix_user_name()}. Take jobs out of PrivateData in "
-                f"slurm.conf, or run: sacctmgr modify user {unix_user_name()} set AdminLevel=Operator"
-            )
+            raise JobsHidden
         return JobList(asked_at, {job.id: job for job in jobs})
 
     def _hides_jobs(self, config: Mapping[str, str]) -> bool:
@@ -194,7 +221,9 @@ class Controller:
     def _ask_holdings(self) -> dict[str, dict[str, Holding]]:
         # Only scontrol shows this, between users' text. With a mark for each time, the true lines stand out.
         mark = secrets.token_hex(8)
-        text = self._run("scontrol", "--all", "--local", "--details", "show", "jobs", SLURM_TIME_FORMAT=mark)
+        text = self._run(
+            "scontrol", "--all", "--local", "--details", "show", "jobs", SLURM_TIME_FORMAT=f"{mark}%%"
+        )
         holdings: dict[str, dict[str, Holding]] = {}
         for before, after in pairwise(text.split(f"SubmitTime={mark}")):
             lines = re.findall(
@@ -207,8 +236,11 @@ class Controller:
                 for nodes, cpu_ids, mebibytes, gres in lines
                 for node in host_names(nodes)
             }
-            for job_id in re.findall(r"^JobId=(\d+) ", before, re.MULTILINE) if held else ():
-                holdings.setdefault(job_id, {}).update(held)
+            # All but one of these ids are users' text, so the most that is claimed for a job counts.
+            for job_id in re.findall(r"^JobId=(\d+) ", before, re.MULTILINE):
+                for node, holding in held.items():
+                    known = holdings.setdefault(job_id, {})
+                    known[node] = max(known.get(node, holding), holding, key=lambda one: one[:2])
         return holdings
 
 
@@ -237,12 +269,11 @@ def _fields(record: str) -> dict[str, str]:
 
 
 def _gres(listed: str) -> Gres:
-    """Reads gpu:a100:2(S:0-1),fpga:1. It leaves out what is never used up, and amounts such as 4G."""
+    """Reads gpu:a100:2(S:0-1),fpga(CNT:1). It leaves out what is never used up, and amounts such as 4G."""
     counts: Counter[tuple[str, str]] = Counter()
-    for entry in re.sub(
-        r"\(CNT:(\d+)\)|\(.*?\)", lambda found: f":{found[1]}" * bool(found[1]), listed
-    ).split(","):
-        if "no_consume" not in entry and (found := re.fullmatch(r"([^:]+)(?::([^:]+))??(?::(\d+))+", entry)):
+    listed = re.sub(r"\(CNT(:\d+)\)", r"\1", listed)
+    for entry in re.sub(r"\(.*?\)", "", listed).split(","):
+        if "no_consume" not in entry and (found := re.fullmatch(r"([^:]+)(?::([^:]+))?:(\d+)", entry)):
             counts[found[1], found[2] or ""] += int(found[3])
     return counts
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from muster.specs.gpu_models import is_mig
 from muster.specs.quantities import CPU, GPU, MEMORY, MIB, WHOLE
-from muster.submitters.protocol import DeviceReport, NodeReport
+from muster.submitters.protocol import DeviceReport, Finding, NodeReport
+from muster.submitters.slurm.config_checks import what_holds
 from muster.submitters.slurm.controller import Controller, Holding, SlurmJob, SlurmNode, host_names
 
 _HOLDING = {"RUNNING", "CONFIGURING", "SUSPENDED", "STOPPED", "SIGNALING", "RESIZING"}
@@ -31,41 +32,43 @@ def node_reports(controller: Controller, is_own: Callable[[SlurmJob], bool]) -> 
         if job.state in _HOLDING and not is_own(job) and (names := nodes.keys() & host_names(job.node_list))
     }
     # A node's own totals would include Muster's jobs, as they were at another moment than the list's.
-    holdings = controller.holdings([job.id for job in others]) if others else {}
+    holdings = controller.holdings({job.id: names for job, names in others.items()}) if others else {}
     outside = defaultdict(list)
     for job, names in others.items():
         for name in names & holdings.get(job.id, {}).keys():
             outside[name].append((job, holdings[job.id][name]))
     state = controller.partition()["State"]
     closed = "" if state == "UP" else f"Slurm's partition {controller.settings.partition} is {state}."
-    return [_report(node, outside[name], closed) for name, node in nodes.items()]
+    enforcement = list(what_holds(controller.config()))
+    return [_report(node, outside[name], closed, enforcement) for name, node in nodes.items()]
 
 
-def is_up(node: SlurmNode) -> bool:
-    return not node.states & ({"DOWN"} if node.states & _WAKES_FOR_A_JOB else _SILENT)
+def why_unusable(node: SlurmNode) -> str:
+    """The states that keep jobs off the node, with Slurm's reason. Empty if there are none."""
+    states = "+".join(sorted(node.states & _CLOSED | _silent_states(node)))
+    return f"{states}: {node.reason}" if states and node.reason else states
 
 
-def is_closed(node: SlurmNode) -> bool:
-    return bool(node.states & _CLOSED)
+def _silent_states(node: SlurmNode) -> frozenset[str]:
+    return node.states & ({"DOWN"} if node.states & _WAKES_FOR_A_JOB else _SILENT)
 
 
-def _report(node: SlurmNode, outside: _Outside, closed: str) -> NodeReport:
+def _report(node: SlurmNode, outside: _Outside, closed: str, enforcement: Sequence[Finding]) -> NodeReport:
     cores = sum(holding.threads for _, holding in outside) // node.threads_per_core
     external = {
         CPU: min(cores * node.cpus_per_core, node.cpus) * WHOLE,
         MEMORY: min(sum(holding.mebibytes for _, holding in outside), node.mebibytes) * MIB,
     }
-    note = f"Slurm has it as {'+'.join(sorted(node.states & (_SILENT | _CLOSED)))}"
+    why = why_unusable(node)
     return NodeReport(
         name=node.name,
         capacity={CPU: node.cpus * WHOLE, MEMORY: node.mebibytes * MIB},
         devices=list(_devices(node, outside)),
         labels=dict.fromkeys(node.features, "true"),
-        up=is_up(node),
-        cordoned=is_closed(node) or bool(closed),
-        note=closed
-        if is_up(node) and not is_closed(node)
-        else note + (f": {node.reason}" if node.reason else "."),
+        up=not _silent_states(node),
+        cordoned=bool(node.states & _CLOSED or closed),
+        note=f"In Slurm it is {why}" if why else closed,
+        enforcement=enforcement,
         external={resource: amount for resource, amount in external.items() if amount},
     )
 
@@ -74,7 +77,7 @@ def _devices(node: SlurmNode, outside: _Outside) -> Iterator[DeviceReport]:
     for (kind, its_type), count in node.gres.items():
         if kind in _PARTS_OF_GPUS or count > _MOST_DEVICES:
             continue
-        users = [job.user for job, holding in outside for _ in range(holding.gres.get((kind, its_type), 0))]
+        users = [job.user for job, holding in outside for _ in range(_count(holding, kind, its_type))]
         for index in range(count):
             yield DeviceReport(
                 kind=kind,
@@ -82,6 +85,12 @@ def _devices(node: SlurmNode, outside: _Outside) -> Iterator[DeviceReport]:
                 model=gpu_model(its_type) if kind == GPU else its_type,
                 external_user=users[count - 1 - index] if count - 1 - index < len(users) else "",
             )
+
+
+def _count(holding: Holding, kind: str, its_type: str) -> int:
+    """A part of a GPU keeps Slurm from giving out the whole. Jobs may have parts of the same one, or not."""
+    has_part = any(name in _PARTS_OF_GPUS and of in ("", its_type) for name, of in holding.gres)
+    return holding.gres.get((kind, its_type), 0) + (kind == GPU and has_part)
 
 
 def gpu_model(its_type: str) -> str:

@@ -68,16 +68,17 @@ def _gpus(node: SlurmNode) -> int:
 
 
 def _usable(node: SlurmNode, role: RoleSpec) -> int:
-    """How many of the node's GPUs the role would take."""
-
-    def suits(model: str) -> bool:
-        if role.gpu_model:
-            return any(model_matches(typed, model) for typed in role.gpu_model)
-        return not is_mig(model)
-
-    return sum(
-        count for (kind, its_type), count in node.gres.items() if kind == GPU and suits(gpu_model(its_type))
-    )
+    """How many of the node's GPUs one task of the role could have."""
+    models = [
+        gpu_model(its_type)
+        for kind, its_type in node.gres
+        if kind == GPU
+        for _ in range(node.gres[kind, its_type])
+    ]
+    if role.gpu_model:
+        return sum(any(model_matches(typed, model) for typed in role.gpu_model) for model in models)
+    # Without a model, a task gets a MIG slice only on a node that has no whole card, and only one.
+    return sum(not is_mig(model) for model in models) or min(len(models), 1)
 
 
 def _share_by_cpus(cpus: int, nodes: Collection[SlurmNode]) -> int:
