@@ -76,7 +76,9 @@ class _NodeEntry:
         return tunnel
 
     async def _connect_patiently(self) -> Tunnel:
-        deadline, why = time.monotonic() + CONNECT_SECONDS, "Its network or the shared folder does not answer"
+        firewall = f"No firewall may keep the server from any TCP port of {self.address}"
+        why = f"That node or the shared folder does not answer. {firewall}"
+        deadline = time.monotonic() + CONNECT_SECONDS
         while (left := deadline - time.monotonic()) > 0:
             try:
                 async with asyncio.timeout(left):
@@ -84,12 +86,13 @@ class _NodeEntry:
             except TimeoutError:
                 pass
             except ValidationError:
-                why = "It has not written its port in the shared folder, which may be full"
-            except (OSError, ValueError) as error:
-                why = f"The connection failed: {getattr(error, 'strerror', None) or 'it was not understood'}"
+                why = "That node has not written its port in the shared folder, which may be full"
+            except (ssl.SSLError, ValueError):
+                why = f"Its {ACCESS} in the shared folder is damaged, or out of date"
+            except OSError as error:
+                why = f"The connection failed: {error.strerror or 'it was closed'}. {firewall}"
             await asyncio.sleep(_RETRY_SECONDS)
-        needs = f"The server has to reach every TCP port of {self.address}"
-        raise Conflict.at("", f"The task {self.run.task} on {self.node} cannot be entered. {why}. {needs}.")
+        raise Conflict.at("", f"The task {self.run.task} on {self.node} cannot be entered. {why}.")
 
     async def _connect(self) -> Tunnel:
         """Raises `OSError` or `ValueError`."""

@@ -6,9 +6,9 @@ read. Python's TLS cannot close one direction alone, so the data is in frames, a
 
 import asyncio
 import json
-import os
 import socket
 import ssl
+import tempfile
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
@@ -44,7 +44,7 @@ def tls_context(certificate: str, key: str, *, listens: bool) -> ssl.SSLContext:
     context.check_hostname, context.verify_mode = False, ssl.CERT_REQUIRED
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.load_verify_locations(cadata=certificate)
-    with os.fdopen(os.memfd_create("key"), "w") as file:
+    with tempfile.TemporaryFile("w") as file:
         print(certificate, key, sep="\n", file=file, flush=True)
         # Without a password, OpenSSL would ask on the terminal for that of an encrypted key.
         context.load_cert_chain(f"/proc/self/fd/{file.fileno()}", password="")
