@@ -3,8 +3,9 @@
 import asyncio
 import socket
 import ssl
+import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 
 from muster.specs.errors import Conflict
 from muster.submitters.local.access.channels import Channel
@@ -16,7 +17,8 @@ from muster.submitters.streams import TaskRun, in_background
 # Anyone can connect, and each handshake takes 256 KiB of the job's memory.
 MOST_HANDSHAKES = 32
 _HANDSHAKE_SECONDS = 10
-_ROOM_SECONDS = 0.02
+_CROWDED_SECONDS = 1
+"""How long a handshake may take while another waits for its place."""
 
 
 class StreamListener:
@@ -27,21 +29,25 @@ class StreamListener:
         self._socket = socket.create_server(("", 0), family=family, dualstack_ipv6=both, backlog=256)
         self._socket.setblocking(False)
         self.port: int = self._socket.getsockname()[1]
+        # Each search for a port reads all of /proc, and many threads of that would starve the loop.
+        self._searches = asyncio.Semaphore(4)
         self.streams: set[asyncio.Task[None]] = set()
 
     async def run(self) -> None:
-        handshakes: list[asyncio.Task[None]] = []
+        due: dict[asyncio.Task[None], float] = {}
         while True:
             try:
                 connection, _ = await asyncio.get_running_loop().sock_accept(self._socket)
             except OSError:
-                await asyncio.sleep(_ROOM_SECONDS)
+                await asyncio.sleep(_CROWDED_SECONDS)
                 continue
-            if len(handshakes := [one for one in handshakes if not one.done()]) >= MOST_HANDSHAKES:
-                done, _ = await asyncio.wait(handshakes, timeout=_ROOM_SECONDS, return_when="FIRST_COMPLETED")
-                if not done:
-                    handshakes.pop(0).cancel()
-            handshakes.append(asyncio.create_task(self._shake_hands(connection)))
+            while len(due) >= MOST_HANDSHAKES:
+                left = due[oldest := next(iter(due))] - time.monotonic()
+                if not (await asyncio.wait(due, timeout=left, return_when=asyncio.FIRST_COMPLETED))[0]:
+                    oldest.cancel()
+            handshake = asyncio.create_task(self._shake_hands(connection))
+            due[handshake] = time.monotonic() + _CROWDED_SECONDS
+            handshake.add_done_callback(due.pop)
 
     async def _shake_hands(self, connection: socket.socket) -> None:
         def begin(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -62,11 +68,13 @@ class StreamListener:
             request = await server.receive_message()
             entry = self._entry_of(TaskRun(**request["run"]))
             try:
-                if request["target"] is None:
+                if (target := request["target"]) is None:
                     await entry.check_running()
                     await server.send_message({})
                     return
-                with closing(await entry.open(request["target"])) as task:
+                async with self._searches if isinstance(target, int) else nullcontext():
+                    task = await entry.open(target)
+                with closing(task):
                     await server.send_message({"in_container": entry.in_container})
                     await _join(server, task)
             except Conflict as refusal:

@@ -11,6 +11,7 @@ import ssl
 import tempfile
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Any
 
 from cryptography import x509
@@ -38,6 +39,7 @@ def new_credentials() -> dict[str, str]:
     }
 
 
+@lru_cache(maxsize=64)
 def tls_context(certificate: str, key: str, *, listens: bool) -> ssl.SSLContext:
     """Raises `OSError` or `ValueError`."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if listens else ssl.PROTOCOL_TLS_CLIENT)
@@ -56,6 +58,7 @@ class Tunnel:
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer, self._left_of_frame = reader, writer, 0
+        self._output_ended = False
         self.broken: asyncio.Task[None] | None = None
         """Set at the end of the input. It ends when the other side closes, or takes no more."""
         connection = writer.get_extra_info("socket")
@@ -83,13 +86,18 @@ class Tunnel:
 
     async def end_output(self) -> None:
         await self._send(Kind.OUTPUT, b"")
+        self._output_ended = True
 
     async def report_break(self) -> None:
         """Make the other side's calls fail, once it has received all that was sent."""
         await self._send(Kind.FAILED, b"")
 
     def close(self) -> None:
-        self._writer.close()
+        if self._output_ended and self.broken:
+            self._writer.close()
+        else:
+            # With both directions full, `close` would wait forever to send what nobody wants.
+            self._writer.transport.abort()
 
     async def _close_at_break(self) -> None:
         with suppress(OSError):
@@ -101,6 +109,8 @@ class Tunnel:
             raise ConnectionResetError
         self._writer.write(frame(kind, data))
         await self._writer.drain()
+        # `drain` need not yield, and only the loop notices that the connection is lost.
+        await asyncio.sleep(0)
 
     async def _next_length(self) -> int:
         kind, length = HEADER.unpack(await self._read(HEADER.size))
