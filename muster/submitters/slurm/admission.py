@@ -9,6 +9,7 @@ from muster.specs import pod_templates_without_kubernetes
 from muster.specs.durations import format_duration
 from muster.specs.errors import CannotRun
 from muster.specs.job import JobSpec
+from muster.specs.node_rules import NodeRules
 from muster.submitters.local import admission
 from muster.submitters.local.containers.folders import is_on_the_machine
 from muster.submitters.local.run_as.accounts import OwnerAccount
@@ -57,7 +58,9 @@ def tailor(
                 "roles.worker.restart", "A script cannot restart in its Slurm job. Use retries."
             )
         notes += [_NEW_JOB_ID] * ("SLURM_JOB_ID" in spec.slurm.script or "SLURM_JOBID" in spec.slurm.script)
-    return Tailoring(sizes=sizes, details=details, notes=notes)
+    # A script has one task for each of its nodes.
+    rules = {name: NodeRules(apart=True) for name in spec.roles if spec.slurm and spec.task_count > 1}
+    return Tailoring(sizes=sizes, rules=rules, details=details, notes=notes)
 
 
 def _check_is_shared(folder: Path, settings: SlurmSettings) -> None:
