@@ -92,7 +92,7 @@ def test_each_difference_is_found_on_its_node(slurm):
         "warning clocks: On node2, the clock is about",
         "fault folders: On node3, a job of ada left nothing in /home/.muster-root.",
     ]
-    assert len(found) == len(expected), found
+    assert len(found) == len(expected), "\n".join(found)
     assert [start for start in expected if not any(line.startswith(start) for line in found)] == []
     assert sorted(("node1" in line, "ahead" in line) for line in found if "clock" in line) == [(0, 0), (1, 1)]
     assert set(slurm.states().values()) == {"idle"}

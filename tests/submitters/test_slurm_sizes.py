@@ -156,3 +156,18 @@ def test_a_submit_gets_a_new_answer_if_there_is_one_and_otherwise_does_not_wait(
     monkeypatch.setattr(controller, "SUBMIT_SECONDS", 0)
     assert slurm.max_time() == 7200
     answering.release()
+
+
+@pytest.mark.parametrize("level", ["Operator", "Administrator", "None", ""])
+def test_with_private_jobs_only_an_operator_gets_a_list(monkeypatch, level):
+    config = "PrivateData = jobs,usage\nSlurmUser = slurm(64030)\n"
+    config += "AccountingStorageType = accounting_storage/slurmdbd\n"
+    printed = {"squeue": "", "scontrol": config, "sacctmgr": f"{level}\n"}
+    monkeypatch.setattr(controller, "run_to_end", lambda argv, *_: Completed(0, printed[argv[0]], ""))
+    monkeypatch.setattr(controller.os, "getuid", lambda: 65534)
+    slurm = Controller(SlurmSettings.parse(SETTINGS))
+    if level in ("Operator", "Administrator"):
+        assert slurm.jobs().by_id == {}
+    else:
+        with pytest.raises(Unreachable, match="AdminLevel=Operator"):
+            slurm.jobs()

@@ -101,18 +101,18 @@ def check_nodes(
         # A folder's entries may have changed meanwhile.
         later = trial.shell(script).output.splitlines()
     problems = defaultdict[_Problem, list[str]](list)
-    for node, why in trial.failures.items():
-        problems[why].append(node)
-    for node, answer in trial.answers.items():
+    for node, problem in sorted(trial.failures.items()):
+        problems[problem].append(node)
+    for node, answer in sorted(trial.answers.items()):
         for problem in _compare(questions, wanted, later, answer):
             problems[problem].append(node)
-    for (name, problem, fix), names in problems.items():
+    for (name, detail, fix), names in problems.items():
         yield (Finding.warning if name == "clocks" else Finding.fault)(
-            name, f"On {_some(names)}, {problem}", fix
+            name, f"On {_some(names)}, {detail}", fix
         )
     for name in _ALL_WELL if trial.answers else ():
         if all(problem.name != name for problem in problems):
-            yield Finding.ok(name, f"{_ALL_WELL[name]}, on {_some(list(trial.answers))}.")
+            yield Finding.ok(name, f"{_ALL_WELL[name]}, on {_some(sorted(trial.answers))}.")
     if unchecked := unchecked | trial.waiting:
         detail = f"Not checked: {_some([f'{node} ({why})' for node, why in unchecked.items()])}."
         yield Finding.warning(
@@ -174,10 +174,15 @@ class _Trial:
         """A node has to see a new file in each folder. Where none can be made, the same inode and entries."""
         own = self.owner.parent_of_homes
         writable = [Path(self.owner.entry.pw_dir), own, self.folder.path]
-        of_others = (_private_folder(other) for other in owners if other.name != self.owner.name)
+        others = {_private_folder(other): other.name for other in owners if other.name != self.owner.name}
+        for folder, account in others.items():
+            # New homes have the same entries, and on machines from one image even the same inode.
+            file, env = str(folder / f".{self.name}"), self.settings.command_env
+            self.stack.callback(actions.run, account, ["rm", "-f", file], env)
+            actions.run(account, ["touch", file], env)
         places = {
             folder: [folder, *(place for place in writable if folder in place.parents)]
-            for folder in (*map(Path, self.settings.shared_folders), *filter(os.path.isdir, of_others))
+            for folder in (*map(Path, self.settings.shared_folders), *filter(os.path.isdir, others))
         }
         # The owner's job folder is made with their first job.
         places[own] = [own, *own.parents]
