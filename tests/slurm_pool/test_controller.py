@@ -95,12 +95,15 @@ def test_only_other_jobs_are_external_on_each_node_and_model_that_they_hold(slur
 
 def test_drained_down_and_reserved_nodes_and_a_closed_partition(slurm):
     slurm.output("scontrol", "update", "NodeName=node1", "State=DRAIN", "Reason=new fan, State=IDLE [soon]")
-    slurm.output("scontrol", "update", "NodeName=node2", "State=DOWN", "Reason=no power")
     booking = ("ReservationName=r", "Nodes=node3", "StartTime=now", "Duration=10", "Users=ada")
     slurm.output("scontrol", "create", "reservation", *booking)
     try:
         eventually(lambda: reports()["node3"].cordoned)
-        assert [(one.up, one.cordoned, one.note) for one in reports().values()] == [
+        # A node whose slurmd registers comes back by itself.
+        with slurm.stopped("node2"):
+            slurm.output("scontrol", "update", "NodeName=node2", "State=DOWN", "Reason=no power")
+            found = reports().values()
+        assert [(one.up, one.cordoned, one.note.replace("+NOT_RESPONDING", "")) for one in found] == [
             (True, True, "In Slurm it is DRAIN: new fan, State=IDLE [soon]"),
             (False, False, "In Slurm it is DOWN: no power"),
             (True, True, "In Slurm it is RESERVED"),
