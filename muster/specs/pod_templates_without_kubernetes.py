@@ -47,7 +47,9 @@ _ADDRESSES = dict.fromkeys(("status.podIP", "status.podIPs", "status.hostIP", "s
 _FIELDS_OF_A_PLACED_TASK = ("metadata.name", "metadata.uid", "spec.nodeName")
 
 
-def check_templates(spec: JobSpec, per_gpu: Resources, cluster: str) -> dict[str, Any]:
+def check_templates(
+    spec: JobSpec, per_gpu: Resources, cluster: str, *, on_one_machine: bool = True
+) -> dict[str, Any]:
     """Checks each role's template, and returns the details that `pod_variables` needs. Raises a `Refusal`."""
     settled = {}
     for name, role in spec.roles.items():
@@ -60,7 +62,9 @@ def check_templates(spec: JobSpec, per_gpu: Resources, cluster: str) -> dict[str
                 raise CannotRun(*(Problem(need.field, f"{opening} {need.message}") for need in needs))
             size = spec.task_size(name, per_gpu)
             amounts = {"requests": size, "limits": size | spec.task_limits(name, per_gpu)}
-            settled[name] = list(_variables_in(template, amounts, cluster))
+            settled[name] = list(
+                _variables_in(template, amounts, cluster, _ADDRESSES if on_one_machine else {})
+            )
         except Refusal as refusal:
             raise refusal.under(f"roles.{name}.pod_template") from None
     return {DETAILS_KEY: settled} if any(settled.values()) else {}
@@ -100,7 +104,7 @@ def _unknown_in(data: Mapping[str, Any], harmless: set[str], field: str) -> Iter
 
 
 def _variables_in(
-    template: Template, amounts: Mapping[str, Resources], cluster: str
+    template: Template, amounts: Mapping[str, Resources], cluster: str, addresses: Mapping[str, str]
 ) -> Iterator[dict[str, str]]:
     """The template's variables. Each has a `value`, or a `field` that is known once the task is placed."""
     for container in template["spec"].get("containers", ()):
@@ -114,7 +118,7 @@ def _variables_in(
                 yield {"name": name, "value": entry.get("value", "")}
             elif path in _FIELDS_OF_A_PLACED_TASK:
                 yield {"name": name, "field": path}
-            elif (value := _value_from(source, path, template, amounts)) is not None:
+            elif (value := addresses.get(path) or _value_from(source, path, template, amounts)) is not None:
                 yield {"name": name, "value": escaped(value)}
             else:
                 lacks = path or source.get("resourceFieldRef", {}).get("resource") or next(iter(source))
@@ -130,7 +134,7 @@ def _value_from(
     if label := label_in(path):
         return str(template.get("metadata", {}).get(label[0], {}).get(label[1], ""))
     if not (reference := source.get("resourceFieldRef")):
-        return _ADDRESSES.get(path)
+        return None
     from kubernetes.utils import parse_quantity  # It is slow to load.
 
     side, _, resource = reference.get("resource", "").partition(".")

@@ -48,7 +48,8 @@ def until_ready(lab, job_id, tasks):
 def test_it_prints_what_it_prints_under_sbatch(lab, slurm, sbatch):
     options = "--nodes=2 --ntasks-per-node=2 --cpus-per-task=3 --gres=gpu:a100:2 --mem=1G --job-name=same"
     script = """
-        echo $SLURM_JOB_NAME $SLURM_NNODES $SLURM_NTASKS $SLURM_TASKS_PER_NODE $SLURM_CPUS_PER_TASK $SLURM_SUBMIT_DIR
+        echo $SLURM_JOB_NAME $SLURM_NNODES $SLURM_NTASKS $SLURM_TASKS_PER_NODE $SLURM_CPUS_PER_TASK
+        echo $SLURM_SUBMIT_DIR
         echo $SLURM_CPUS_ON_NODE $SLURM_MEM_PER_NODE $CUDA_VISIBLE_DEVICES $SLURM_GPUS_ON_NODE $USER $PWD
         [ "$(scontrol show hostnames | head -1)" = "$(hostname)" ] && echo on the first node
         srun sh -c 'echo $SLURM_PROCID $SLURM_LOCALID $SLURM_NODEID $CUDA_VISIBLE_DEVICES $PWD' | sort
@@ -111,7 +112,9 @@ def test_the_signal_before_the_time_limit_reaches_every_task(lab, sbatch):
 def test_a_requeue_goes_back_to_musters_line_and_not_slurms(lab, slurm, sbatch):
     script = """
         echo attempt ${SLURM_RESTART_COUNT-0} of $SLURM_ARRAY_TASK_ID
-        [ $SLURM_RESTART_COUNT ] || { scontrol requeue ${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID; sleep 600; }
+        [ $SLURM_RESTART_COUNT ] && exit
+        scontrol requeue ${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
+        sleep 600
     """
     lab.server.reach(job_id := sbatch("--array=4", script), "succeeded")
     printed = (lab.ada.folder / f"slurm-{job_id}_4.out").read_text().splitlines()

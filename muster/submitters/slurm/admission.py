@@ -47,7 +47,9 @@ def tailor(
     if spec.in_place and spec.workdir:
         _check_is_shared(account.expand(spec.workdir), settings)
     sizes, of_sizes = task_sizes(spec, settings, nodes)
-    details = pod_templates_without_kubernetes.check_templates(spec, settings.per_gpu, settings.name)
+    details = pod_templates_without_kubernetes.check_templates(
+        spec, settings.per_gpu, settings.name, on_one_machine=spec.largest().task_count == 1
+    )
     details |= admission.limit_details(spec, settings.per_gpu)
     if admission.has_image(spec) and spec.workdir:
         details[MOUNTS_WORKDIR_KEY] = bool(spec.in_place) or is_on_the_machine(spec.workdir)

@@ -25,6 +25,8 @@ class AttemptRecord:
     is_script: bool
     tasks: dict[str, list[str]]
     """By node."""
+    hosts: dict[str, str] = field(default_factory=dict)
+    """Each node's address, so that users can enter their tasks while Slurm's controller is silent."""
     runs: dict[str, int] = field(default_factory=dict)
     """The latest run of each task that has been restarted."""
     job_ids: dict[str, str] = field(default_factory=dict)

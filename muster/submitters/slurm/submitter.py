@@ -11,6 +11,7 @@ from pathlib import Path
 from muster.specs.errors import Refusal
 from muster.specs.job import JobSpec
 from muster.specs.launch import Address, Code, Gang, Launch, TaskLaunch
+from muster.specs.quantities import GPU
 from muster.submitters.local.run_as.accounts import OwnerAccount, owner_account
 from muster.submitters.local.state import atomic_files, log_spool
 from muster.submitters.local.state.upload_cache import UploadCache
@@ -67,7 +68,12 @@ class SlurmSubmitter(SupervisedSubmitter):
         return owner_account(of_owner, self.settings.job_folders)
 
     def isolates_devices(self, spec: JobSpec) -> bool:
-        # A job's tasks on one node can open each other's GPUs, and Slurm may not confine devices at all.
+        # The tasks of one job can open each other's GPUs.
+        if sum(role.replicas for role in spec.largest().roles.values() if role.resources.get(GPU)) > 1:
+            return False
+        with suppress(Unreachable):
+            config = self._controller.config()
+            return config.get("ConstrainDevices") == "yes" and "cgroup" in config.get("TaskPlugin", "")
         return False
 
     def tailor(self, spec: JobSpec, origin: Origin) -> Tailoring:
@@ -90,7 +96,12 @@ class SlurmSubmitter(SupervisedSubmitter):
 
     def addresses(self, gang: Gang) -> Mapping[str, Address]:
         ports = self._ports_of(gang)
-        return {member.name: Address(self._host(member.node), ports[member.name]) for member in gang.members}
+        # As on a workstation, the tasks of one machine need not listen on the network.
+        is_spread = len({member.node for member in gang.members}) > 1
+        return {
+            member.name: Address(self._host(member.node) if is_spread else "127.0.0.1", ports[member.name])
+            for member in gang.members
+        }
 
     def _host(self, node: str) -> str:
         found = self._controller.nodes(max_age=_OLD_NODES_SECONDS).get(node)
@@ -119,6 +130,7 @@ class SlurmSubmitter(SupervisedSubmitter):
             state_folder=self.settings.state_folder,
             is_script=bool(launch.batch),
             tasks={node: [task.member.name for task in tasks] for node, tasks in by_node.items()},
+            hosts={node: self._host(node) for node in by_node},
         )
         folder = record.folder
         folder.create(account, *by_node, *(f"{task.member.node}/{task.member.name}" for task in launch.tasks))
@@ -246,8 +258,7 @@ class SlurmSubmitter(SupervisedSubmitter):
         record = await asyncio.to_thread(self._record, run.key)
         if not record or not (node := record.node_of(run.task)):
             raise run.has_ended()
-        address = await asyncio.to_thread(self._host, node)
-        return await streams.serve(record.folder, node, address, run, target, caller)
+        return await streams.serve(record.folder, node, record.hosts[node], run, target, caller)
 
     def _record(self, key: str) -> AttemptRecord | None:
         return AttemptRecord.read(self._attempts / key)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -109,10 +110,6 @@ class AttemptStatus:
         # Its start is under way, or will be repeated. A job that comes after a stop runs nothing.
         return _Node(name=name, report=None, job=None, has_ended=self._is_stopped)
 
-    @property
-    def first_node(self) -> str | None:
-        return next((node.name for node in self._nodes if node.report and node.report.is_first), None)
-
     def tasks(self, node_timeout: float) -> Observation:
         if self._record.is_script:
             return self._of_script()
@@ -148,17 +145,22 @@ class AttemptStatus:
 
     def _of_script(self) -> Observation:
         """Every task stands as the script does, and the first has its log."""
-        first = next((node for node in self._nodes if node.name == self.first_node), self._nodes[0])
+        first = next((node for node in self._nodes if node.report and node.report.is_first), self._nodes[0])
         [(_, task)] = self._tasks_on(first)
-        if task.exit and task.exit.cause == Cause.EXITED and first.report:
-            # A script often ends by itself, even with 0, when Slurm has only killed its steps.
-            if first.state not in _BY_ITSELF or not first.has_ended or (first.job and first.job.restarts):
-                task = self._as_slurm_says(first, task)
-            elif task.exit.code and (lost := [n for n in self._nodes if not (n.report and n.report.is_over)]):
-                end = Exit(cause=Cause.LOST, at=task.exit.at, message=f"{lost[0].name} stopped answering")
-                task = replace(task, exit=end)
-        if task.exit is _UNEXPLAINED:
+        was_requeued = first.report and first.job and first.job.restarts and first.state != "COMPLETING"
+        lost = [node.name for node in self._nodes if not (node.report and node.report.is_over)]
+        # A script often ends by itself, even with 0, when Slurm has only killed its steps. So Slurm decides.
+        if was_requeued:
+            task = self._ended(first, task, Cause.REQUEUED, "its Slurm job was requeued")
+        elif first.report and not first.has_ended:
             task = replace(task, exit=None)
+        elif first.report and task.exit and first.state not in _BY_ITSELF:
+            task = self._as_slurm_says(first, task)
+        has_failed = (
+            task.exit and task.exit.cause == Cause.EXITED and task.exit.code and not task.exit.message
+        )
+        if lost and (was_requeued or has_failed):
+            task = self._ended(first, task, Cause.LOST, f"{lost[0]} stopped answering")
         # A job that Slurm has requeued still has to be cancelled there.
         task = replace(task, gone=first.has_ended and bool(task.exit))
         names = sorted((name for names in self._record.tasks.values() for name in names), key=_index)
@@ -166,20 +168,9 @@ class AttemptStatus:
 
     def _as_slurm_says(self, node: _Node, task: TaskReport) -> TaskReport:
         """For a task that has no exit, or one that Slurm may have caused."""
-        job, state = node.job, node.state
-        # Dated early, since the exits that it has caused must not decide the attempt.
-        at = task.exit.at if task.exit else node.report.at if node.report else self._submitted_at(node)
-        of_job = f"its Slurm job {job.id}" if job else "its Slurm job"
-
-        def ended(cause: Cause, message: str, code: int | None = None) -> TaskReport:
-            return replace(
-                task, exit=Exit(cause=cause, at=at, code=code, message=message), gone=node.has_ended
-            )
-
+        job, state, ended = node.job, node.state, partial(self._ended, node, task)
         if self._is_stopped and (node.has_ended or task.exit):
-            return task if task.exit and state in _BY_ITSELF else ended(Cause.STOPPED, "")
-        if job and node.report and job.restarts:
-            return ended(Cause.REQUEUED, f"{of_job} was requeued")
+            return ended(Cause.STOPPED, "")
         if job and not node.report and is_waiting(job) and job.reason not in _NO_REASON:
             if self._asked_at > self._submitted_at(node) + PENDING_SECONDS:
                 waited = format_duration(PENDING_SECONDS)
@@ -187,18 +178,25 @@ class AttemptStatus:
             return replace(task, delay=f"Slurm says {job.reason}")
         if not node.has_ended:
             return replace(task, exit=_UNEXPLAINED, gone=False) if task.exit else task
+        of_job = f"its Slurm job {job.id}" if job else "its Slurm job"
         if state == "CANCELLED":
             return ended(Cause.WITHDRAWN, f"someone cancelled {of_job}")
         if state == "TIMEOUT":
             return ended(Cause.EXITED, "reached the longest time that its Slurm partition allows", 143)
         if state == "OUT_OF_MEMORY" and not task.exit:
             return ended(Cause.EXITED, "was killed by Slurm at its memory limit", 137)
-        how = f"{of_job} ended as {state}" if state else f"{of_job} has ended"
-        if not node.report:
-            said = self._record.folder.last_line(node.name, file_names.AGENT_OUTPUT)
-            why = said or f"{how} before Muster's agent ran. An admin can run muster doctor"
-            return ended(Cause.TURNED_AWAY, f"on {node.name}, {why}")
-        return ended(Cause.LOST, how)
+        said = self._record.folder.last_line(node.name, file_names.AGENT_OUTPUT)
+        how = f"{of_job} on {node.name} has ended" + f" as {state}" * bool(state) + f": {said}" * bool(said)
+        if task.started_at or task.run:
+            return ended(Cause.LOST, how)
+        return ended(Cause.TURNED_AWAY, how if said else f"{how}. An admin can run muster doctor")
+
+    def _ended(
+        self, node: _Node, task: TaskReport, cause: Cause, message: str, code: int | None = None
+    ) -> TaskReport:
+        # Dated early, since the exits that it has caused must not decide the attempt.
+        at = task.exit.at if task.exit else node.report.at if node.report else self._submitted_at(node)
+        return replace(task, exit=Exit(cause=cause, at=at, code=code, message=message), gone=node.has_ended)
 
     def _submitted_at(self, node: _Node) -> float:
         return self._record.submitted_by.get(node.name, 0)

@@ -141,7 +141,7 @@ class Agent:
 
 def _take(path: Path) -> Any:
     """Read orders and remove them. Of two Slurm jobs that a repeated sbatch made, only one gets them."""
-    with suppress(FileNotFoundError):
+    with suppress(OSError):
         orders = json.loads(path.read_bytes())
         path.unlink()
         return orders
@@ -154,7 +154,8 @@ def main() -> None:
     shared, node = Path(sys.argv[1]), os.environ["SLURMD_NODENAME"]
     # Listing the folder first makes NFS look again.
     if file_names.orders(node) in os.listdir(shared) and (orders := _take(shared / file_names.orders(node))):  # noqa: PTH208
-        with tempfile.TemporaryDirectory(prefix="muster-", ignore_cleanup_errors=True) as local:
+        # Its name is hidden, so that a task's `rm -rf /tmp/*` leaves it.
+        with tempfile.TemporaryDirectory(prefix=".muster-", ignore_cleanup_errors=True) as local:
             # systemd-tmpfiles removes old files from /tmp, but not from a folder that is locked.
             fcntl.flock(os.open(local, os.O_RDONLY), fcntl.LOCK_SH)
             Agent(shared, node, orders, Path(local)).run()
