@@ -30,10 +30,10 @@ class StartTimer:
     """Times job starts: each job writes its tag into a pipe, and the time of reading it is the start."""
 
     def __init__(self, folder: Path) -> None:
-        self._script, self._pipe = folder / "job.sh", folder / "started"
+        self.script, self._pipe = folder / "job.sh", folder / "started"
         os.mkfifo(self._pipe)
-        self._script.write_text(f'#!/bin/sh\necho "$1" > "{self._pipe}"\n')
-        self._script.chmod(0o700)
+        self.script.write_text(f'#!/bin/sh\necho "$1" > "{self._pipe}"\n')
+        self.script.chmod(0o700)
         self._times: dict[str, float] = {}
         self._job_started = threading.Condition()
         threading.Thread(target=self._listen, daemon=True).start()
@@ -46,7 +46,7 @@ class StartTimer:
                     self._job_started.notify_all()
 
     def submit(self, client: Client, tag: str) -> int:
-        return client.submit(document([str(self._script), tag], "default", 1)).id
+        return client.submit(document([str(self.script), tag], "default", 1)).id
 
     def time_of(self, tag: str) -> float:
         with self._job_started:

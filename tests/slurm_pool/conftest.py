@@ -1,8 +1,12 @@
+import tempfile
+from pathlib import Path
+
 import pytest
 
 from tests.slurm_pool.cluster import Cluster, settings
 from tests.slurm_pool.lab import running_lab
 from tests.slurm_pool.machines import MARKER
+from tests.slurm_pool.user_checks import assert_nothing_is_left, remove_peoples_files
 
 # These tests need the accounts and daemons of the throwaway machines of `machines.py`.
 collect_ignore_glob = [] if MARKER.exists() else ["test_*"]
@@ -27,3 +31,18 @@ def lab():
     with running_lab(Cluster()) as lab:
         yield lab
         lab.server.assert_healthy()
+
+
+@pytest.fixture
+def project(lab):
+    """A new folder in ada's home, which every machine has."""
+    folder = Path(tempfile.mkdtemp(prefix="project-", dir=lab.ada.folder))
+    lab.ada.own(folder)
+    return folder
+
+
+@pytest.fixture
+def nothing_is_left(lab, slurm):
+    remove_peoples_files(slurm)
+    yield
+    assert_nothing_is_left(lab, slurm)

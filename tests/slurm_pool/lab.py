@@ -2,11 +2,13 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
-from tests.slurm_pool.cluster import CONF, PEOPLE, settings
+from tests.slurm_pool.cluster import CONF, PEOPLE, Cluster, settings
 from tests.slurm_pool.machines import PATH
 from tests.support.migrated_database import migrated_database
 from tests.support.server_process import Server
@@ -21,6 +23,9 @@ class Account(Server):
         self.name = name
         self.env = {"HOME": str(self.folder), "USER": name, "SHELL": "/bin/bash", "PATH": PATH}
         self.env |= {"LANG": "C.UTF-8", "DOCKER_HOST": NO_DOCKER, "SLURM_CONF": str(CONF)}
+
+    def own(self, path):
+        shutil.chown(path, self.name, self.name)
 
     def submit(self, document):
         return json.loads(self.cli("apply", "-f", "-", "--json", stdin=json.dumps(document)).stdout)["id"]
@@ -39,3 +44,8 @@ def running_lab(cluster, **keys):
         for adding in [server.begin("user", "add", name, "--unix", name) for name in PEOPLE]:
             assert "is signed in as" in (printed := "".join(adding.communicate())), printed
         yield SimpleNamespace(server=server, **people)
+
+
+if __name__ == "__main__":
+    with running_lab(Cluster()) as lab:
+        sys.exit(subprocess.run([*Cluster().wrapper("ada"), *sys.argv[1:]], env=lab.ada.env).returncode)

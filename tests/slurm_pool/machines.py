@@ -1,7 +1,8 @@
 """Makes four throwaway machines out of namespaces, starts a real Slurm on them, and runs pytest on the first.
 
     python -m tests.slurm_pool.machines [PYTEST ARGUMENTS]
-    python -m tests.slurm_pool.machines --run COMMAND...
+    python -m tests.slurm_pool.machines --run COMMAND...    # as root
+    python -m tests.slurm_pool.machines --lab COMMAND...    # as ada, with Muster running
 
 The machines are `server`, which has slurmctld, and the nodes of `cluster.py`. They see this machine's files,
 and their writes go to memory, except those to the repository. They reach only one another. By hand,
@@ -141,6 +142,8 @@ def run_on_server(command):
 def main(*arguments):
     if arguments[:1] == ("--run",):
         return run_on_server(arguments[1:])
+    if arguments[:1] == ("--lab",):
+        return run_on_server([sys.executable, "-m", "tests.slurm_pool.lab", *arguments[1:]])
     pytest = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "-o", "testpaths=tests/slurm_pool"]
     return run_on_server([*pytest, *arguments])
 
