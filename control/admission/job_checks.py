@@ -58,7 +58,8 @@ def check_submitter_supports(spec: JobSpec, cluster: Cluster, submitter: Submitt
             "job cannot run in place. Run the command on the server's machine, or upload its folder.",
         )
     if spec.slurm and not submitter.slurm_nodes:
-        raise CannotRun.at("slurm", f"The cluster {cluster.name} cannot run Slurm scripts. A local one can.")
+        message = f"The cluster {cluster.name} cannot run Slurm scripts. A local or slurm one can."
+        raise CannotRun.at("slurm", message)
     if spec.slurm and spec.task_count > submitter.slurm_nodes:
         raise CannotRun.at(
             "roles.worker.replicas",

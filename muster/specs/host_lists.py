@@ -34,7 +34,7 @@ def _expanded(parts: list[str], entry: str) -> Iterator[str]:
         yield parts[0]
         return
     for span in parts[1].split(","):
-        bounds = re.fullmatch(r"([0-9]{1,5})(?:-([0-9]{1,5}))?", span.strip())
+        bounds = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", span.strip())
         if not (bounds and (numbers := range(int(bounds[1]), int(bounds[2] or bounds[1]) + 1))):
             raise _malformed(entry)
         for number in numbers:

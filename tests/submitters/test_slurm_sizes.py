@@ -6,12 +6,13 @@ from types import SimpleNamespace
 import pytest
 
 from muster.specs.gpu_models import is_mig, model_matches
+from muster.specs.host_lists import host_names
 from muster.specs.job import JobSpec
 from muster.specs.quantities import MIB
 from muster.submitters.local.process.spawn import Completed
 from muster.submitters.protocol import Unreachable
 from muster.submitters.slurm import controller
-from muster.submitters.slurm.controller import Controller, JobList, SlurmNode, host_names
+from muster.submitters.slurm.controller import Controller, JobList, SlurmNode
 from muster.submitters.slurm.nodes import gpu_type, gres_option, node_reports
 from muster.submitters.slurm.settings import SlurmSettings
 from muster.submitters.slurm.sizes import task_sizes

@@ -1,5 +1,7 @@
 """What a Slurm cluster checks and works out when it accepts a job."""
 
+import os
+import socket
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from math import inf
@@ -44,7 +46,7 @@ def tailor(
     if spec.in_place and spec.in_place.account:
         why = "runs tasks on other machines, so none can be handed your terminal"
         raise CannotRun.at("in_place.account", f"The cluster {settings.name} {why}.")
-    if spec.in_place and spec.workdir:
+    if spec.in_place and spec.workdir and not _stays_on_this_machine(spec):
         _check_is_shared(account.expand(spec.workdir), settings)
     sizes, of_sizes = task_sizes(spec, settings, nodes)
     details = pod_templates_without_kubernetes.check_templates(
@@ -65,10 +67,13 @@ def tailor(
     return Tailoring(sizes=sizes, rules=rules, details=details, notes=notes)
 
 
+def _stays_on_this_machine(spec: JobSpec) -> bool:
+    return list(spec.nodes or ()) == [socket.gethostname().partition(".")[0]]
+
+
 def _check_is_shared(folder: Path, settings: SlurmSettings) -> None:
     """A node may have a folder of the same name, with other files in it."""
-    if not any(folder.is_relative_to(shared) for shared in settings.shared_folders):
-        shared = " or ".join(settings.shared_folders) or "a shared folder"
-        raise CannotRun.at(
-            "workdir", f"The nodes do not share {folder}. Work below {shared}, or send a copy with --upload."
-        )
+    shared = [*settings.shared_folders, *map(os.path.realpath, settings.shared_folders)]
+    if not any(Path(os.path.normpath(folder)).is_relative_to(parent) for parent in shared):
+        advice = "Work in a folder that they share, such as your home, or send a copy with --upload."
+        raise CannotRun.at("workdir", f"The nodes do not share {folder}. {advice}")

@@ -6,13 +6,14 @@ import secrets
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
 from math import inf
 from typing import Generic, NamedTuple, TypeVar
 
+from muster.specs.host_lists import host_names
 from muster.specs.machine_id import unix_user_name
 from muster.submitters.local.process.spawn import run_to_end
 from muster.submitters.outcomes import Unreachable
@@ -232,7 +233,9 @@ class Controller:
                 re.MULTILINE,
             )
             held = {
-                node: Holding(len(list(_numbers(cpu_ids))), int(mebibytes), _gres(gres))
+                node: Holding(
+                    len(list(host_names(f"[{cpu_ids}]" * bool(cpu_ids)))), int(mebibytes), _gres(gres)
+                )
                 for nodes, cpu_ids, mebibytes, gres in lines
                 for node in host_names(nodes)
             }
@@ -242,21 +245,6 @@ class Controller:
                     known = holdings.setdefault(job_id, {})
                     known[node] = max(known.get(node, holding), holding, key=lambda one: one[:2])
         return holdings
-
-
-def host_names(host_list: str) -> Iterator[str]:
-    """Expands a list such as a[01-03,7],b."""
-    for entry in re.findall(r"(?:[^,\[]|\[[^]]*\])+", host_list):
-        if found := re.fullmatch(r"(.*?)\[(.*?)\](.*)", entry):
-            for number in _numbers(found[2]):
-                yield from host_names(found[1] + number + found[3])
-        else:
-            yield entry
-
-
-def _numbers(ranges: str) -> Iterator[str]:
-    for first, last in re.findall(r"(\d+)(?:-(\d+))?", ranges):
-        yield from (str(number).zfill(len(first)) for number in range(int(first), int(last or first) + 1))
 
 
 def _text(value: str) -> str:

@@ -5,10 +5,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from muster.specs.gpu_models import is_mig
+from muster.specs.host_lists import host_names
 from muster.specs.quantities import CPU, GPU, MEMORY, MIB, WHOLE
 from muster.submitters.protocol import DeviceReport, Finding, NodeReport
 from muster.submitters.slurm.config_checks import what_holds
-from muster.submitters.slurm.controller import Controller, Holding, SlurmJob, SlurmNode, host_names
+from muster.submitters.slurm.controller import Controller, Holding, SlurmJob, SlurmNode
 
 _HOLDING = {"RUNNING", "CONFIGURING", "SUSPENDED", "STOPPED", "SIGNALING", "RESIZING"}
 _SILENT = {"DOWN", "NOT_RESPONDING", "UNKNOWN", "FUTURE"}
