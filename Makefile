@@ -13,7 +13,7 @@ SYSTEMD := $(BIN)/python -m tests.systemd.machine
 export TEST_HADOOP ?= $(abspath .venv/hadoop)
 export TEST_OPERATORS ?= $(abspath .venv/operators)
 
-.PHONY: run demo frameworks hadoop operators test test-postgresql test-kubernetes test-yarn test-systemd test-gpu lint pins
+.PHONY: run demo frameworks hadoop operators test test-postgresql test-kubernetes test-yarn test-systemd test-slurm test-pool test-gpu lint pins
 
 # Options go in ARGS: make run ARGS="--port 9000"
 run: .venv/.installed
@@ -46,6 +46,17 @@ test-systemd: .venv/.dev-installed .venv/systemd/kernel/vmlinuz
 .venv/systemd/kernel/vmlinuz: tests/systemd/fetch-packages
 	$< $(abspath .venv/systemd)
 	touch $@
+
+# As root on Debian, on throwaway machines with a real Slurm.
+test-slurm: .venv/.dev-installed
+	$(BIN)/python -m tests.slurm_pool.machines tests/slurm_pool $(ARGS)
+
+# As root on Debian: the pool's playbook, on four QEMU guests.
+test-pool: .venv/.dev-installed .venv/pool/initrd
+	TEST_POOL_DISK=$(abspath .venv/pool) unshare --net $(BIN)/pytest -x tests/pool/test_on_guests.py $(ARGS)
+
+.venv/pool/initrd: tests/pool/make-disk constraints.txt | .venv/.dev-installed
+	$< $(abspath .venv/pool) bookworm $(BIN)/python
 
 # One at a time, on this machine's one GPU. TEST_GPU_PYTHON names a Python that has PyTorch.
 test-gpu: .venv/.dev-installed
