@@ -1,0 +1,101 @@
+"""The submitter by itself on a real Slurm: what Slurm holds, repeated submits, time limits, a full folder."""
+
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from muster.specs.errors import CannotRun
+from muster.specs.job import JobSpec
+from muster.submitters.contract import Harness
+from muster.submitters.protocol import Cause, Origin, Refused, Unreachable
+from muster.submitters.slurm import job_commands
+from tests.submitters.support import connector, one_task
+from tests.support.wait import PATIENCE, eventually
+
+
+@pytest.fixture
+def cluster(tmp_path, slurm, slurm_settings):
+    harnesses = []
+
+    def connect(**keys):
+        harnesses.append(Harness(connector("slurm", tmp_path, **slurm_settings | keys), PATIENCE, "ada"))
+        return harnesses[-1]
+
+    yield connect
+    for harness in harnesses:
+        harness.close()
+
+
+def test_a_task_keeps_its_room_for_as_long_as_slurm_does(cluster):
+    harness = cluster()
+    # The agent's own files are not among those that a task would clear away.
+    key = harness.start("[ $MUSTER_INDEX = 0 ] || sleep 600; find /tmp/* -prune -user ada", 2).gang.key
+    first, second = harness.until(key, lambda tasks: tasks["w-0"].gone_at).values()
+    assert (first.exit.code, first.gone, second.exit) == (0, False, None)
+    assert harness.log(key) == ""
+
+
+def test_a_submit_whose_answer_is_lost_runs_once_and_leaves_no_job(cluster, slurm, monkeypatch):
+    def submit_twice_in_silence(*arguments, submit=job_commands.submit):
+        submit(*arguments)
+        submit(*arguments)
+        raise Unreachable("Socket timed out")
+
+    launch = (harness := cluster()).launch("echo ran")
+    monkeypatch.setattr(job_commands, "submit", submit_twice_in_silence)
+    with pytest.raises(Unreachable):
+        harness.submitter.start(launch, {})
+    monkeypatch.undo()
+    harness.submitter.start(launch, {})
+    assert harness.until_gone(launch.gang.key)["w-0"].exit.code == 0
+    assert harness.log(launch.gang.key) == "ran\n"
+    slurm.wait_until_idle()
+
+
+def test_an_option_that_slurm_refuses_fails_the_job_in_slurms_words(cluster):
+    with pytest.raises(Refused, match="unrecognized option '--no-such'"):
+        cluster(sbatch_options="--no-such").start("true")
+
+
+def test_the_agent_enforces_the_time_limit_as_it_was_raised(cluster):
+    launch = replace((harness := cluster()).launch("sleep 600"), time_limit=1)
+    harness.submitter.start(launch, {})
+    harness.submitter.extend_time_limit(launch.gang.key, 3)
+    task = harness.until_gone(launch.gang.key)["w-0"]
+    assert task.exit.cause == Cause.TIME_LIMIT
+    assert task.exit.at >= task.started_at + 3
+
+
+def test_a_full_state_folder_delays_the_result_and_loses_none_of_the_log(cluster, slurm, request):
+    # The nodes have mounts of their own, so all of /home is filled.
+    harness, go, filler = cluster(), "/home/ada/go", "/home/filler"
+    key = harness.start(
+        f"echo first; until [ -e {go} ]; do sleep 0.1; done; seq 50000; rm {go}; exit 3"
+    ).gang.key
+    harness.until_printed(key, "first")
+    size = subprocess.check_output(["findmnt", "-nbo", "SIZE", "/home"], text=True).strip()
+    request.addfinalizer(lambda: slurm.output("mount", "-o", f"remount,size={size}", "/home"))
+    used = subprocess.check_output(["findmnt", "-nbo", "USED", "/home"], text=True).strip()
+    slurm.output("mount", "-o", f"remount,size={int(used) + 2**20}", "/home")
+    slurm.run("dd", "if=/dev/zero", f"of={filler}", "bs=4096")
+    slurm.output("touch", go)
+    eventually(lambda: not Path(go).exists())
+    assert harness.submitter.observe()[key]["w-0"].exit is None
+    slurm.output("rm", filler)
+    assert harness.until_gone(key)["w-0"].exit.code == 3
+    assert harness.log(key).split() == ["first", *map(str, range(1, 50001))]
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ({"workdir": "/home/../opt", "in_place": {"machine": "m", "env": {}}}, "do not share"),
+        ({"in_place": {"machine": "m", "env": {}, "account": "ada"}}, "handed your terminal"),
+        ({"slurm": {"script": "#!/bin/sh"}, "roles": {"w": {"restart": "on_failure"}}}, "Use retries"),
+    ],
+)
+def test_what_cannot_run_is_refused(cluster, keys, words):
+    with pytest.raises(CannotRun, match=words):
+        cluster().submitter.tailor(JobSpec.parse(one_task("true") | keys), Origin(account="ada"))
