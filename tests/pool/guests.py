@@ -38,14 +38,28 @@ class Guest:
         self.disk, self.folder, self.number = Path(disk), Path(folder), number
         self.name, self.address = f"box{number}", f"10.23.0.{number}"
         self.ssh_options = ["-F", "/dev/null", "-i", str(self.disk / "key"), "-oBatchMode=yes"]
-        self.ssh_options += ["-oStrictHostKeyChecking=no", "-oUserKnownHostsFile=/dev/null", "-oLogLevel=ERROR"]
+        self.ssh_options += [
+            "-oStrictHostKeyChecking=no",
+            "-oUserKnownHostsFile=/dev/null",
+            "-oLogLevel=ERROR",
+        ]
 
     @contextmanager
     def running(self, *, packages=None, clock_ahead=0):
         """What it writes is gone afterwards. It can mount the folder `packages`, read-only."""
         clock = datetime.now(UTC) + timedelta(seconds=clock_ahead)
         boot = f"root=/dev/vda rw console=ttyS0 mitigations=off systemd.hostname={self.name}"
-        command = ["qemu-system-x86_64", "-accel", "tcg", "-cpu", "Nehalem", "-smp", "2,threads=2", "-m", "3G"]
+        command = [
+            "qemu-system-x86_64",
+            "-accel",
+            "tcg",
+            "-cpu",
+            "Nehalem",
+            "-smp",
+            "2,threads=2",
+            "-m",
+            "3G",
+        ]
         command += ["-nodefaults", "-display", "none", "-serial", f"file:{self.folder}/{self.name}.console"]
         command += ["-kernel", self.disk / "vmlinuz", "-initrd", self.disk / "initrd", "-append", boot]
         command += ["-drive", f"file={self.disk}/disk,format=raw,if=virtio,snapshot=on,cache=unsafe"]
@@ -53,7 +67,10 @@ class Guest:
         command += ["-device", f"virtio-net,netdev=lab,mac=52:54:00:23:00:0{self.number}"]
         command += ["-device", "virtio-rng", "-rtc", f"base={clock:%Y-%m-%dT%H:%M:%S}"]
         if packages:
-            command += ["-virtfs", f"local,path={packages},mount_tag=packages,security_model=none,readonly=on"]
+            command += [
+                "-virtfs",
+                f"local,path={packages},mount_tag=packages,security_model=none,readonly=on",
+            ]
         with subprocess.Popen(command, stdin=subprocess.DEVNULL) as qemu:
             try:
                 yield self

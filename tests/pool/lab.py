@@ -14,6 +14,7 @@ import yaml
 from tests.pool.guests import Guest, patiently
 
 REPOSITORY = Path(__file__).parents[2]
+ANSIBLE = os.environ.get("TEST_ANSIBLE") or Path(sys.executable).with_name("ansible-playbook")
 # As the real one does, it makes the device files when it is first run. Its order is not that of the files.
 NVIDIA_SMI = """#!/bin/sh
 for minor in 0 1; do [ -e /dev/nvidia$minor ] || mknod -m 666 /dev/nvidia$minor c 195 $minor; done
@@ -40,6 +41,7 @@ sudo -Hu muster muster user add ada --unix ada
 ADA = """useradd --create-home --uid {uid} --shell /bin/bash ada
 install -d -o ada /home/ada/.ssh
 install -o ada /home/ops/.ssh/authorized_keys /home/ada/.ssh
+echo mine | install -o ada /dev/stdin /home/ada/notes
 """
 
 
@@ -50,7 +52,9 @@ class Run(NamedTuple):
     @property
     def changed(self):
         """By machine."""
-        return {name: int(n) for name, n in re.findall(r"(?m)^(box\d) +: ok=\d+ +changed=(\d+)", self.printed)}
+        return {
+            name: int(n) for name, n in re.findall(r"(?m)^(box\d) +: ok=\d+ +changed=(\d+)", self.printed)
+        }
 
 
 class Lab(ExitStack):
@@ -76,7 +80,7 @@ class Lab(ExitStack):
         for box in (box1, box2, box3):
             box.finish_installing()
         box2.sh(f"echo {shlex.quote(NVIDIA_SMI)} | install /dev/stdin /usr/bin/nvidia-smi")
-        box2.sh(ADA.format(uid=1002) + "echo mine | install -o ada /dev/stdin /home/ada/notes")
+        box2.sh(ADA.format(uid=1002))
         box1.put(*self.folder.glob("*.whl"), REPOSITORY / "deploy/workstation")
         box1.sh(ADA.format(uid=1001) + WORKSTATION)
 
@@ -84,8 +88,15 @@ class Lab(ExitStack):
         hosts = {box.name: {"ansible_host": box.address} for box in self.boxes[: self.inventory_size]}
         inventory = self.folder / "inventory.yaml"
         inventory.write_text(yaml.safe_dump({"all": {"hosts": hosts, "vars": {"people": self.people}}}))
-        command = [os.environ.get("TEST_ANSIBLE", Path(sys.executable).with_name("ansible-playbook"))]
-        command += ["-i", inventory, "deploy/pool/playbook.yaml", "--user=ops", "--timeout=120", *options]
+        command = [
+            ANSIBLE,
+            "-i",
+            inventory,
+            "deploy/pool/playbook.yaml",
+            "--user=ops",
+            "--timeout=120",
+            *options,
+        ]
         command += [f"--ssh-common-args={shlex.join(self.boxes[0].ssh_options)}"]
         # There is no route to an index, so the build gets hatchling from the disk's wheels.
         env = os.environ | {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(self.disk / "wheels")}

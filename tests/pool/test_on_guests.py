@@ -7,7 +7,7 @@ import time
 import pytest
 
 from tests.pool.guests import make_network, patiently
-from tests.pool.lab import REPOSITORY, Lab
+from tests.pool.lab import ADA, REPOSITORY, Lab
 
 pytestmark = pytest.mark.timeout(3600)
 # No driver answers here. So a card that a process may open gives ENXIO, and any other is denied.
@@ -63,7 +63,9 @@ def test_the_workstations_jobs_keep_their_logs_and_outputs_and_can_be_rerun(lab)
 
 def test_a_job_runs_in_place_as_its_owner_within_its_limits(lab):
     limits = "grep Cpus_allowed_list /proc/self/status; cat /proc/self/cgroup"
-    lab.sh(f"mkdir -p code; cat >code/look <<'END'\nid -un; pwd; hostname; {limits}; {OPEN_CARDS}\nEND", "bob")
+    lab.sh(
+        f"mkdir -p code; cat >code/look <<'END'\nid -un; pwd; hostname; {limits}; {OPEN_CARDS}\nEND", "bob"
+    )
     printed = lab.sh("cd code; muster run --gpu 1 --gpu-model 4090 -- sh look", "bob")
     assert "bob\n/home/bob/code\nbox2\n" in printed
     assert re.findall(r"opens-\d", printed) == ["opens-1"]
@@ -82,7 +84,9 @@ def test_an_upload_arrives_and_its_outputs_come_back(lab):
 
 def test_pytorch_trains_on_two_nodes(lab):
     for box in lab.boxes[:3]:
-        box.sh("mkdir -p /packages; mount -t 9p -o ro,trans=virtio,cache=loose,msize=512000 packages /packages")
+        box.sh(
+            "mkdir -p /packages; mount -t 9p -o ro,trans=virtio,cache=loose,msize=512000 packages /packages"
+        )
     lab.boxes[0].put(REPOSITORY / "examples/pytorch/train.py")
     lab.sh("cp /tmp/train.py .; python3 -m venv --without-pip env")
     lab.sh("echo /packages >$(echo env/lib/*/site-packages)/torch.pth")
@@ -104,8 +108,14 @@ def test_a_job_can_be_entered_and_cancelled(lab):
 
 def test_a_job_runs_in_an_image_that_is_on_the_nodes_own_disk(lab):
     make = "mkdir -p /tmp/image/bin; cd /tmp/image; cp /bin/busybox bin; ln -sf busybox bin/sh; touch marker"
-    lab.boxes[2].sh(f"{make}; tar -c . | podman import --quiet - localhost/tiny:1; test ! -e ~/.local/share/containers/storage/overlay-images/images.json", "bob")
-    lab.sh("muster run --node box3 --image localhost/tiny:1 -- sh -c 'test -e /marker && echo 44 >made'", "bob")
+    lab.boxes[2].sh(
+        f"{make}; tar -c . | podman import --quiet - localhost/tiny:1",
+        "bob",
+    )
+    lab.sh(
+        "muster run --node box3 --image localhost/tiny:1 -- sh -c 'test -e /marker && echo 44 >made'", "bob"
+    )
+    lab.sh("test ! -e .local/share/containers/storage/overlay-images/images.json", "bob")
     assert lab.sh("cat made", "bob") == "44\n"
 
 
@@ -113,12 +123,16 @@ def test_jobs_survive_a_new_machine_a_new_person_and_an_upgrade(lab):
     box4 = lab.boxes[3]
     lab.boot(box4)
     box4.finish_installing()
-    box4.sh("rm -r /opt/muster")
+    box4.sh(ADA.format(uid=1001) + "rm -r /opt/muster")
+    # This time the admin is one of the people, so her home on box4 moves while she is logged in.
+    for box in lab.boxes:
+        box.sh("echo 'ada ALL = (ALL) NOPASSWD: ALL' >/etc/sudoers.d/ada")
     jobs = [lab.start(f"--node {node}", UNTIL_TOLD) for node in ("box1", "box2")]
     for box in lab.boxes[:3]:
         box.sh("echo earlier >/opt/muster/installed")
     lab.inventory_size, lab.people["cy"] = 4, lab.with_key
-    lab.apply()
+    lab.apply("--user=ada", "-e", "move_aside=true")
+    assert box4.sh("cat /home/ada.local/notes", "ada") == "mine\n"
     assert "cy\nbox4\n" in lab.sh("muster run --node box4 -- sh -c 'id -un; hostname'", "cy")
     lab.sh("touch go-on")
     for job in jobs:

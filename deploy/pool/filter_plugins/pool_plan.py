@@ -178,7 +178,7 @@ def _clashes(machine: Facts, name: str, wanted: Facts) -> Iterator[str]:
             yield f"{other} has the uid {uid}, which is {name}'s. Give one a new uid with `usermod --uid`."
     for other, others_gid in machine["groups"].items():
         if other != group and others_gid == gid:
-            yield f"the group {other} has the gid {gid}, which is {group}'s. Change one with `groupmod --gid`."
+            yield f"the group {other} has the gid {gid}, which is {group}'s. Use `groupmod --gid` on one."
     if name == "muster":  # The playbook changes its numbers itself.
         return
     if machine["groups"].get(group, gid) != gid:
@@ -240,7 +240,9 @@ def _clusters(server: Facts, folders: list[str]) -> tuple[Facts | None, list[str
         problems.append("The server's clusters file has several clusters on its own GPUs. Keep one.")
     job_folders = PurePosixPath(new.get("job_folders", "~"))
     if job_folders.is_absolute() and not any(map(job_folders.is_relative_to, folders)):
-        problems.append(f"The cluster's job_folders is {job_folders}. Add a folder above it to shared_folders.")
+        problems.append(
+            f"The cluster's job_folders is {job_folders}. Add a folder above it to shared_folders."
+        )
     entries = [new if entry == old else entry for entry in listed] if old in listed else [*listed, new]
     return (None if entries == listed else {"clusters": entries}), problems
 

@@ -17,6 +17,7 @@ from xml.etree import ElementTree
 
 from ansible.module_utils.basic import AnsibleModule
 
+PACKAGE_LINE = "${db:Status-Status} ${Package}\n"
 # The server would refuse to start on these. A job whose log is not all copied counts too.
 UNFINISHED_LOCAL_JOBS = """
     SELECT job.id FROM jobs_job job JOIN clusters_cluster cluster ON cluster.id = job.cluster_id
@@ -38,7 +39,9 @@ def text_of(path: str | Path) -> str:
 
 def addresses() -> list[str]:
     """That of the default route comes first."""
-    routed = [route.get("dev") for route in json.loads(output("ip", "-4", "-json", "route", "show", "default"))]
+    routed = [
+        route.get("dev") for route in json.loads(output("ip", "-4", "-json", "route", "show", "default"))
+    ]
     links = json.loads(output("ip", "-4", "-json", "address", "show", "scope", "global"))
     links.sort(key=lambda link: link.get("ifname") not in routed)
     return [found["local"] for link in links for found in link["addr_info"] if found]
@@ -115,6 +118,7 @@ def survey(people: list[str], shared_folders: list[str]) -> dict[str, Any]:
             for name, home in zip(people, homes, strict=True)
             if home not in from_server and Path(home, ".config/muster/login.json").exists()
         ],
+        "packages": re.findall(r"(?m)^installed (\S+)", output("dpkg-query", "-Wf", PACKAGE_LINE)),
         "slurm_conf": text_of("/etc/slurm/slurm.conf"),
         "has_service": Path("/etc/systemd/system/muster.service").exists(),
         "clusters_file": text_of("/etc/muster/clusters.yaml"),

@@ -17,33 +17,12 @@
 
 - ansible.builtin.meta: flush_handlers
 
-- name: Mount the folders
+- name: Mount the folders, and keep this machine's own in FOLDER.local
+  ansible.builtin.shell:
+    cmd: "{{ lookup('template', 'mount.sh.j2') }}"
+  register: mounts
+  changed_when: mounts.stdout | length > 0
   when: not is_server
-  block:
-    - name: Keep this machine's own files in FOLDER.local
-      ansible.builtin.command: mv --no-target-directory {{ item }} {{ item }}.local
-      loop: "{{ node.in_the_way }}"
-
-    # With automount, a machine may boot before the server. With lookupcache, a new file shows at once.
-    - name: List the mounts
-      ansible.builtin.blockinfile:
-        path: /etc/fstab
-        marker: "# {mark} Muster's pool"
-        block: |
-          {% for path in pool.exports %}
-          {{ pool.nodes[server].address }}:{{ path }} {{ path }} nfs4 hard,nosuid,nodev,lookupcache=positive,nofail,x-systemd.automount 0 0
-          {% endfor %}
-
-    - name: Mount them
-      ansible.builtin.shell: |
-        set -e
-        for path in {{ pool.exports | join(' ') }}; do
-            findmnt --types autofs --mountpoint $path >/dev/null || new="$new $(systemd-escape --path --suffix=automount $path)"
-        done
-        [ -z "$new" ] || { systemctl daemon-reload; systemctl start $new; echo mounted; }
-        for path in {{ pool.exports | join(' ') }}; do stat --file-system $path/ >/dev/null; done
-      register: mounts
-      changed_when: mounts.stdout == 'mounted'
 
 # Otherwise systemd removes Podman's state at a logout, under a running container.
 - name: Let the people linger

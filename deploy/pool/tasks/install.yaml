@@ -14,16 +14,17 @@
       ansible.builtin.copy: {src: "{{ item }}", dest: "/opt/muster/new/", mode: "644", directory_mode: "755"}
       with_fileglob: "{{ repository }}/dist/pool/*"
 
-    # The version's number may be the same, so the old one is removed first.
+    # The version's number may be the same, and then pip has to be forced.
     - name: Install Muster in /opt/muster
       ansible.builtin.shell: |
         set -e
         umask 022
         cd /opt/muster
         [ -x bin/pip ] || /usr/bin/python3 -m venv .
+        had=$(find bin -name muster)
         wheel=$(ls -t new/*.whl | head -n 1)
-        bin/pip uninstall --quiet --yes muster-gpu
         bin/pip install --quiet --constraint new/constraints.txt "$wheel"
+        [ -z "$had" ] || bin/pip install --quiet --force-reinstall --no-deps "$wheel"
         ln -sf /opt/muster/bin/muster /usr/local/bin/
         rm -r new
         echo {{ build.stdout | quote }} >installed

@@ -1,18 +1,27 @@
-# First, so that it accepts no more jobs. Its data stays in /var/lib/muster.
-- name: Stop a workstation's own Muster
-  ansible.builtin.systemd: {name: muster, state: stopped, enabled: false}
-  when: node.is_workstation
-
 - name: Install the packages
-  ansible.builtin.apt:
-    name: >-
+  vars:
+    wanted: >-
       {{ ['chrony', 'munge', 'nfs-common', 'python3-venv', 'slurm-client', 'slurmd', 'sudo']
          + (['nfs-kernel-server', 'slurmctld'] if is_server else [])
          + (['catatonit', 'crun', 'podman', 'uidmap'] if with_podman else []) }}
-    install_recommends: false
-    update_cache: true
-    cache_valid_time: 3600
-    lock_timeout: 600
+    missing: "{{ wanted | reject('in', machine.packages) | list }}"
+  ansible.builtin.apt: {name: "{{ missing }}", install_recommends: false, update_cache: true, lock_timeout: 600}
+  when: missing | length > 0
+
+- name: End a workstation's own Muster
+  when: node.is_workstation
+  block:
+    - name: Look for jobs that have come meanwhile
+      pool_survey: {people: [], shared_folders: []}
+      register: later
+
+    - name: Check that none has
+      ansible.builtin.fail:
+        msg: Job {{ later.machine.unfinished_local_jobs[0] }} has just been submitted. Run this again once it has ended.
+      when: later.machine.unfinished_local_jobs | length > 0
+
+    - name: Turn it off. Its data stays in /var/lib/muster
+      ansible.builtin.systemd: {name: muster, state: stopped, enabled: false}
 
 # Gloo listens on the address of the machine's own name. Debian sets that to 127.0.1.1.
 - name: Take the machine's name off loopback
