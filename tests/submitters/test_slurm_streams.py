@@ -20,6 +20,9 @@ import uvloop
 from muster.specs.errors import Conflict
 from muster.specs.streams import PIECE
 from muster.submitters.contract import Harness
+from muster.submitters.local.containers.container import Container
+from muster.submitters.local.containers.engine import Engine
+from muster.submitters.local.state.run_records import RunRecord, record_path
 from muster.submitters.slurm import readings, streams
 from muster.submitters.slurm.attempt_folder import AttemptFolder
 from muster.submitters.slurm.node.stream_listener import MOST_HANDSHAKES
@@ -270,6 +273,30 @@ def test_it_outlives_a_stray_sigterm_and_a_stream_waits_for_its_restart(node):
         asked = threads.submit(node.ask, "echo again")
         node.start()
         assert asked.result()[1] == b"again\n"
+
+
+def test_a_command_that_ends_with_its_container_is_not_taken_to_have_exited(node, tmp_path):
+    class Stopper(Caller):
+        async def write(self, *_, **__):
+            (node.local / "stop").touch()
+
+    # An engine whose `exec` runs the command as it is.
+    (engine := tmp_path / "engine").write_text(
+        '#!/bin/sh\nwhile [ "$1" != box ]; do shift; done\nshift\nexec "$@"'
+    )
+    engine.chmod(0o755)
+    record = RunRecord.read(path := record_path(node.local / "tasks/w-0", 0))
+    replace(
+        record,
+        container=Container(engine=Engine(program=str(engine), account="", env={}), name="box").as_data(),
+    ).save(path)
+    try:
+        assert node.ask("exit 3")[0] == 3
+        with pytest.raises(Conflict, match="w-0 has ended, or is being stopped"):
+            uvloop.run(node.serve("echo; exit 137", Stopper()))
+    finally:
+        record.save(path)
+        (node.local / "stop").unlink(missing_ok=True)
 
 
 def test_it_writes_readings_and_imports_no_pydantic(node):
