@@ -28,6 +28,7 @@ class SameJob:
 
     def __init__(self, client: Client, folder: Path) -> None:
         self._client, self._starts = client, StartTimer(folder)
+        self.sbatch_started_at = 0.0
 
     def through_sbatch(self, nodes: int) -> float:
         size = [f"--nodes={nodes}", f"--gres=gpu:{MODEL}:{GPUS}", "--mem=1G", "--output=/dev/null"]
@@ -35,7 +36,8 @@ class SameJob:
         command = task if nodes == 1 else f"srun sh -c '{task}'"
         began = time.monotonic()
         subprocess.run(["sbatch", "--quiet", *size, f"--wrap={command}"], check=True)
-        return self._last_start(nodes) - began
+        self.sbatch_started_at = self._last_start(nodes)
+        return self.sbatch_started_at - began
 
     def through_muster(self, nodes: int) -> float:
         role = {"replicas": nodes, "gpu_model": MODEL, "resources": {"cpu": 1, "memory": "1Gi", "gpu": GPUS}}
@@ -71,7 +73,8 @@ def compare(job: SameJob, nodes: int, samples: int) -> dict[str, Any]:
     for sample in range(samples + 1):
         for way, start in ways.items():
             job.wait_until_idle()
-            time.sleep(1 + (moments[way][sample] - time.monotonic()) % 1)
+            # Slurm's second drifts, so moments count from its latest start.
+            time.sleep(1 + (job.sbatch_started_at + moments[way][sample] - time.monotonic()) % 1)
             seconds[way].append(start(nodes))
     ms: dict[str, Any] = {way: _in_ms(taken[1:]) for way, taken in seconds.items()}
     ratios = {kind: round(ms["muster"][kind] / ms["sbatch"][kind], 2) for kind in ("median", "mean")}
