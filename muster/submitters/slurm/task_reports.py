@@ -52,7 +52,7 @@ def _within_bounds(task: TaskReport) -> TaskReport:
     end = task.exit and replace(
         task.exit,
         code=task.exit.code and task.exit.code % 256,
-        message=task.exit.message[:1000],
+        message="".join(filter(str.isprintable, task.exit.message[:1000])),
         last_output=task.exit.last_output[-16 * 1024 :],
     )
     peak = task.peak_memory and min(max(task.peak_memory, 0), 2**62)

@@ -1,12 +1,10 @@
 """The program of each Slurm job: the agent, which runs one node's tasks and reports on them."""
 
-import fcntl
 import json
 import os
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from contextlib import suppress
 from math import inf
@@ -14,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from muster.submitters.local.state.wake_pipe import WakePipe
-from muster.submitters.slurm.node import file_names
+from muster.submitters.slurm.node import file_names, local_folder
 from muster.submitters.slurm.node.reporter import Reporter
 from muster.submitters.slurm.node.steps import agent_command, srun_on_nodes
 from muster.submitters.slurm.node.tasks import NodeTasks
@@ -154,11 +152,8 @@ def main() -> None:
     shared, node = Path(sys.argv[1]), os.environ["SLURMD_NODENAME"]
     # Listing the folder first makes NFS look again.
     if file_names.orders(node) in os.listdir(shared) and (orders := _take(shared / file_names.orders(node))):  # noqa: PTH208
-        # Its name is hidden, so that a task's `rm -rf /tmp/*` leaves it.
-        with tempfile.TemporaryDirectory(prefix=".muster-", ignore_cleanup_errors=True) as local:
-            # systemd-tmpfiles removes old files from /tmp, but not from a folder that is locked.
-            fcntl.flock(os.open(local, os.O_RDONLY), fcntl.LOCK_SH)
-            Agent(shared, node, orders, Path(local)).run()
+        with local_folder.new() as local:
+            Agent(shared, node, orders, local).run()
 
 
 if __name__ == "__main__":
