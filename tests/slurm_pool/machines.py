@@ -27,7 +27,7 @@ REPOSITORY = Path(__file__).resolve().parents[2]
 MARKER = Path("/etc/muster-slurm-test-machine")
 PATH = f"{Path(sys.executable).parent}:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 CONTROLLERS = ("freezer", "memory", "devices")
-PASSED_ON = ("CI", "TERM", "COLUMNS", "TEST_FRAMEWORKS")
+PASSED_ON = ("CI", "TERM", "COLUMNS", "PYTEST_ADDOPTS", "TEST_FRAMEWORKS")
 
 _OWN_FOLDERS = """\
 for folder in run dev var/tmp; do mount -t tmpfs -o mode=755 none $root/$folder; done
