@@ -9,7 +9,7 @@ import pytest
 from muster.specs.errors import CannotRun
 from muster.specs.job import JobSpec
 from muster.submitters.contract import Harness
-from muster.submitters.protocol import Cause, Origin, Refused, Unreachable
+from muster.submitters.protocol import Cause, Origin, Refused, TurnedAway, Unreachable
 from muster.submitters.slurm import job_commands
 from tests.submitters.support import connector, one_task
 from tests.support.wait import PATIENCE, eventually
@@ -66,6 +66,16 @@ def test_the_agent_enforces_the_time_limit_as_it_was_raised(cluster):
     task = harness.until_gone(launch.gang.key)["w-0"]
     assert task.exit.cause == Cause.TIME_LIMIT
     assert task.exit.at >= task.started_at + 3
+
+
+def test_a_reservation_next_week_holds_up_only_a_job_that_says_it_needs_longer(cluster, slurm, request):
+    when = ("starttime=now+7days", "duration=60", "users=root", "flags=maint", "nodes=ALL")
+    slurm.output("scontrol", "create", "reservation", "reservationname=later", *when)
+    request.addfinalizer(lambda: slurm.run("scontrol", "delete", "reservationname=later"))
+    harness = cluster()
+    assert harness.until_gone(harness.start("true").gang.key)["w-0"].exit.code == 0
+    with pytest.raises(TurnedAway, match="Slurm has reserved"):
+        harness.submitter.start(replace(harness.launch("true"), time_limit=8 * 86400), {})
 
 
 def test_a_full_state_folder_delays_the_result_and_loses_none_of_the_log(cluster, slurm, request):

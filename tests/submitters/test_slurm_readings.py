@@ -77,10 +77,10 @@ def test_a_fault_names_its_card_and_stays_and_moves_no_other_card(metered, busy)
     busy[0].xids, busy[1].xids, busy[2].fault = [13], [79], pynvml.NVML_ERROR_GPU_IS_LOST
     for found in (read(), read()):
         assert list(by_holder(found).values()) == [0, 10, None]
-        assert list(by_holder(found, "fault").values()) == [
-            "",
-            "the driver reported Xid 79 (GPU-b, read by a job of ada)",
-            "it has fallen off the bus (GPU-c, read by a job of ada)",
+        assert not any(by_holder(found, "fault").values())
+        assert [problem.partition(". ")[0] for problem in found.problems] == [
+            "A job of ada on n reads that GPU-b has failed: the driver reported Xid 79",
+            "A job of ada on n reads that GPU-c has failed: it has fallen off the bus",
         ]
 
 
@@ -127,8 +127,8 @@ def test_only_the_attempts_own_tasks_and_numbers_in_range_count(tmp_path):
     [read] = found.devices
     assert (read.holder, read.kind, read.address, read.temperature) == (("k", "w-0"), "gpu", "1", 50)
     assert (read.utilization, read.power, read.memory_used) == (None, None, None)
-    assert read.fault.isprintable()
-    assert len(read.fault) < 300
+    assert found.problems[0].isprintable()
+    assert len(found.problems[0]) < 400
 
 
 @pytest.mark.parametrize(

@@ -99,6 +99,12 @@ def test_slurm_explains_a_stop_that_was_not_musters_before_any_peer_fails(gang, 
     assert gang.causes(state, "COMPLETED", is_stopped=True) == [Cause.STOPPED, Cause.EXITED]
 
 
+def test_a_job_that_slurm_ends_for_a_reservation_runs_again(gang):
+    gang.report("a", 0, "stopped")
+    gang.record.ends_for_reservation = True
+    assert gang.causes("TIMEOUT")[0] == Cause.LOST
+
+
 def test_a_failure_counts_once_the_other_nodes_have_shown_that_they_live(gang):
     gang.report("a", 1)
     gang.report("b", at=NOW - 1)

@@ -1,6 +1,7 @@
 """Task sizes and node reports on Slurm, without one. tests/slurm_pool/ checks them against the real one."""
 
 import threading
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +10,7 @@ from muster.specs.gpu_models import is_mig, model_matches
 from muster.specs.host_lists import host_names
 from muster.specs.job import JobSpec
 from muster.specs.quantities import MIB
-from muster.submitters.local.process.spawn import Completed
+from muster.submitters.local.process.short_commands import Completed
 from muster.submitters.protocol import Unreachable
 from muster.submitters.slurm import controller
 from muster.submitters.slurm.controller import Controller, JobList, SlurmNode
@@ -46,6 +47,16 @@ def size(role, *nodes, **settings):
 )
 def test_named_amounts_are_rounded_up_to_what_every_node_allocates(role, expected):
     assert size(role, node(), node(cpus_per_core=2)) == expected
+
+
+def test_a_node_that_the_job_cannot_get_does_not_make_its_share_small():
+    big, small = replace(node(gpus={"a100": 4}), name="big"), node(4, 8000, {"t4": 4})
+    assert size({"resources": {"gpu": 1}}, big, replace(small, states=frozenset({"DOWN"})))[:2] == (9, 22_500)
+    spec = JobSpec.parse(
+        {"name": "a", "nodes": "big", "roles": {"w": {"command": "a", "resources": {"gpu": 1}}}}
+    )
+    sizes, _ = task_sizes(spec, SlurmSettings.parse(SETTINGS), {"big": big, "n": small})
+    assert sizes["w"]["memory"] == 22_500 * MIB
 
 
 def test_the_default_is_a_share_of_the_tightest_node_that_has_such_gpus():

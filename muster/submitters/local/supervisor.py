@@ -17,7 +17,6 @@ from typing import Any
 
 from muster.specs.errors import Refusal
 from muster.submitters import setup_script
-from muster.submitters.local.containers.container import ContainerPlan
 from muster.submitters.local.isolation.confinement import Confinement
 from muster.submitters.local.process.identity import ProcessIdentity
 from muster.submitters.local.process.spawn import NotStarted, Program
@@ -27,7 +26,7 @@ from muster.submitters.local.state.log_spool import LogSpool
 from muster.submitters.local.state.run_records import RunRecord, record_path
 from muster.submitters.local.state.time_limits import LimitsFile
 from muster.submitters.local.state.wake_pipe import WakePipe
-from muster.submitters.local.task_processes import ContainerProcesses, TaskProcesses
+from muster.submitters.local.task_processes import TaskProcesses
 from muster.submitters.outcomes import Cause, Exit
 from muster.submitters.process_tree import LEFTOVER_SECONDS, describe_left_running, left_running
 
@@ -75,6 +74,10 @@ class SupervisorRequest:
     def processes(self) -> TaskProcesses:
         common = self.account, Program(**self.program), Confinement(**self.confinement)
         if self.container:
+            # Imported late: it would add 20 ms to every start on a Slurm node.
+            from muster.submitters.local.container_processes import ContainerProcesses
+            from muster.submitters.local.containers.container import ContainerPlan
+
             return ContainerProcesses(*common, ContainerPlan(**self.container))
         return TaskProcesses(*common)
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from muster.specs.machine_id import boot_id
-from muster.submitters.local.containers.container import Container
 from muster.submitters.local.isolation.cgroups import Cgroup
 from muster.submitters.local.process.identity import marker_of
 from muster.submitters.local.run_as import actions
@@ -37,6 +36,9 @@ def _kill_strays(marker: str, record: RunRecord) -> bool:
         cgroup.kill()
     gone = actions.kill_strays(record.account if same_boot else "", marker, record.leader)
     if record.container:
+        # Imported late, as in supervisor.py.
+        from muster.submitters.local.containers.container import Container
+
         Container.from_data(record.container).remove()
     in_container = record.container_init and record.container_init.is_alive()
     return gone and not in_container and (not cgroup or cgroup.is_empty())

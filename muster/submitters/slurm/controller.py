@@ -6,7 +6,7 @@ import secrets
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Collection, Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -15,7 +15,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from muster.specs.host_lists import host_names
 from muster.specs.machine_id import unix_user_name
-from muster.submitters.local.process.spawn import run_to_end
+from muster.submitters.local.process.short_commands import run_to_end
 from muster.submitters.outcomes import Unreachable
 from muster.submitters.slurm.settings import SlurmSettings
 
@@ -134,6 +134,7 @@ class Controller:
         self._jobs, self._nodes = _Cached(self._ask_jobs), _Cached(self._ask_nodes)
         self._config, self._partition = _Cached(self._ask_config), _Cached(self._ask_partition)
         self._holdings, self._admin_level = _Cached(self._ask_holdings), _Cached(self._ask_admin_level)
+        self._reservations = _Cached(self._ask_reservations)
 
     def jobs(self) -> JobList:
         """Every job that Slurm still knows, in any partition and state."""
@@ -155,6 +156,11 @@ class Controller:
             return None
         days, hours, minutes, seconds = map(int, found.groups("0"))
         return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+
+    def next_reservation(self, nodes: Collection[str]) -> float:
+        """When Slurm next sets one of these nodes aside, as for maintenance. Infinite if it does not."""
+        starts = (start for start, names in self._reservations.latest() if not names.isdisjoint(nodes))
+        return min((start for start in starts if start > time.time()), default=inf)
 
     def holdings(self, nodes_by_job: Mapping[str, Set[str]]) -> Mapping[str, Mapping[str, Holding]]:
         """By job and node. It is a long answer that seldom changes, so it is kept while it has these jobs."""
@@ -206,6 +212,11 @@ class Controller:
 
     def _ask_partition(self) -> dict[str, str]:
         return _fields(self._run("scontrol", "--all", "show", "partition", self.settings.partition))
+
+    def _ask_reservations(self) -> list[tuple[int, set[str]]]:
+        text = self._run("scontrol", "--oneliner", "show", "reservations", SLURM_TIME_FORMAT="%s")
+        found = re.findall(r" StartTime=(\d+) .*? Nodes=(\S+)", text)
+        return [(int(start), set(host_names(nodes))) for start, nodes in found]
 
     def _ask_nodes(self) -> dict[str, SlurmNode]:
         partition, config = self.partition(), self.config()

@@ -2,8 +2,9 @@
 
 import re
 import shlex
+import time
 from collections.abc import Collection, Mapping, Sequence
-from math import ceil
+from math import ceil, inf
 
 from muster.specs.launch import BatchScript, Launch, TaskLaunch
 from muster.specs.quantities import CPU, MEMORY, MIB, WHOLE
@@ -15,10 +16,10 @@ from muster.submitters.slurm.node import file_names
 from muster.submitters.slurm.node.steps import agent_command
 from muster.submitters.slurm.nodes import gres_option
 from muster.submitters.slurm.settings import SlurmSettings
+from muster.submitters.slurm.sizes import LEAST_MEBIBYTES
 
 COMMAND_SECONDS = 30
-# To Slurm, no memory at all means all of the node's.
-_LEAST_MEBIBYTES = 256
+_BEFORE_A_RESERVATION = 120
 _NO_ANSWER = re.compile(
     r"(?i)unable to contact|timed out|zero bytes|communication|did not answer|temporarily"
 )
@@ -36,7 +37,8 @@ def job_options(
         raise TurnedAway(f"The partition no longer has the node {min(unknown)}.")
     sizes = [task.member.size for task in next(iter(tasks.values()))]
     cpus = sum(max(ceil(size.get(CPU, 0) / WHOLE), 1) for size in sizes)
-    memory = sum(max(ceil(size.get(MEMORY, 0) / MIB), _LEAST_MEBIBYTES) for size in sizes)
+    # To Slurm, no memory at all means all of the node's.
+    memory = sum(max(ceil(size.get(MEMORY, 0) / MIB), LEAST_MEBIBYTES) for size in sizes)
     options = [f"--nodelist={','.join(tasks)}", f"--nodes={len(tasks)}", f"--mem={memory}M"]
     if len(asked := {gres_option(nodes[node], _devices(given)) for node, given in tasks.items()}) > 1:
         # One job has one --gres. The nodes differ in their models, so the script has named none.
@@ -68,15 +70,27 @@ def _script_options(batch: BatchScript, nodes: int) -> list[str]:
     return [*options, f"--job-name={batch.name}", "--requeue" if spec.requeue else "--no-requeue"]
 
 
+def longest_run(launch: Launch, max_time: float | None, reserved_at: float) -> float | None:
+    """The Slurm job's own limit. Only an admin can raise it, so it is the longest that starts now.
+
+    Raises `TurnedAway`.
+    """
+    if (left := reserved_at - time.time() - _BEFORE_A_RESERVATION) >= (max_time or inf):
+        return max_time
+    if left < max(launch.time_limit or 0, _BEFORE_A_RESERVATION):
+        start = time.strftime("%F %R UTC", time.gmtime(reserved_at))
+        raise TurnedAway(f"It would not end before {start}, when Slurm has reserved one of its nodes.")
+    return left
+
+
 def submit(
-    settings: SlurmSettings, folder: AttemptFolder, node: str, max_time: float | None, options: Sequence[str]
+    settings: SlurmSettings, folder: AttemptFolder, node: str, seconds: float | None, options: Sequence[str]
 ) -> str:
     """Returns the job's id. After `Unreachable`, Slurm may have the job all the same."""
     agent = shlex.join([*agent_command(f"{__package__}.node.main"), str(folder.path)])
     output = str(folder.path / node / file_names.AGENT_OUTPUT).replace("%", "%%")
     argv = [
-        # Only an admin can raise a limit in Slurm, so it gets the longest, and Muster enforces the job's own.
-        *("sbatch", f"--time={int(max_time // 60) if max_time else 'UNLIMITED'}", *settings.sbatch_options),
+        *("sbatch", f"--time={int(seconds // 60) if seconds else 'UNLIMITED'}", *settings.sbatch_options),
         *(f"--partition={settings.partition}", *options, "--parsable", "--export=ALL", "--chdir=/"),
         *(f"--output={output}", "--open-mode=append", f"--wrap=umask 022; exec {agent}"),
     ]

@@ -14,7 +14,7 @@ from secrets import token_hex
 from typing import NamedTuple
 
 from muster.submitters.local.process.own_python import IMPORT_ROOT
-from muster.submitters.local.process.spawn import Completed
+from muster.submitters.local.process.short_commands import Completed
 from muster.submitters.local.run_as import actions
 from muster.submitters.local.run_as.accounts import OwnerAccount
 from muster.submitters.protocol import Finding, Refused

@@ -11,7 +11,7 @@ from muster.submitters.protocol import DeviceReport, Finding, NodeReport
 from muster.submitters.slurm.config_checks import what_holds
 from muster.submitters.slurm.controller import Controller, Holding, SlurmJob, SlurmNode
 
-_HOLDING = {"RUNNING", "CONFIGURING", "SUSPENDED", "STOPPED", "SIGNALING", "RESIZING"}
+_HOLDING = {"RUNNING", "CONFIGURING", "SUSPENDED", "STOPPED", "SIGNALING", "RESIZING", "COMPLETING"}
 _SILENT = {"DOWN", "NOT_RESPONDING", "UNKNOWN", "FUTURE"}
 _CLOSED = {
     *("DRAIN", "FAIL", "INVALID_REG", "MAINTENANCE", "RESERVED", "BLOCKED"),

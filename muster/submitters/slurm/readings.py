@@ -69,6 +69,14 @@ def _of_node(folder: AttemptFolder, node: str, names: Sequence[str]) -> Readings
         return Readings(problems=[f"{whose} are damaged."])
     if abs(time.time() - sample.at) > 2 * sample.interval + LATE_SECONDS:
         return Readings(problems=[f"{whose} are out of date. Check that node's clock and shared folder."])
+    # As a device's fault, it would close an address that only counts, and Slurm would still give out the card.
+    advice = "Drain the node until that card is reset"
+    faults = [
+        f"A job of {folder.account} on {node} reads that {gpu.address} has failed: {gpu.fault}. {advice}."
+        for task in tasks.values()
+        for gpu in task.gpus
+        if gpu and gpu.fault
+    ]
     return Readings(
         devices=[
             _device(gpu, nth, folder, name)
@@ -79,12 +87,10 @@ def _of_node(folder: AttemptFolder, node: str, names: Sequence[str]) -> Readings
         tasks=[
             TaskReading(key=folder.key, task=name, cpu=t.cpu, memory=t.memory) for name, t in tasks.items()
         ],
-        problems=[f"{whose} are incomplete: {sample.problem}."] if sample.problem else [],
+        problems=faults[:8] + [f"{whose} are incomplete: {sample.problem}."] * bool(sample.problem),
     )
 
 
 def _device(gpu: _Gpu, nth: int, folder: AttemptFolder, task: str) -> DeviceReading:
-    # Muster's addresses only count a node's cards, so the admin needs the UUID to find this one.
-    fault = gpu.fault and f"{gpu.fault} ({gpu.address}, read by a job of {folder.account})"
-    values: dict[str, Any] = gpu.model_dump() | {"address": str(nth), "fault": fault}
+    values: dict[str, Any] = gpu.model_dump() | {"address": str(nth), "fault": ""}
     return DeviceReading(node="", holder=(folder.key, task), **values)

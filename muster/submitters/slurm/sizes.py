@@ -7,7 +7,7 @@ from muster.specs.gpu_models import is_mig, model_matches
 from muster.specs.job import JobSpec, RoleSpec
 from muster.specs.quantities import CPU, GPU, MEMORY, MIB, WHOLE, Resources, format_amount
 from muster.submitters.slurm.controller import SlurmNode
-from muster.submitters.slurm.nodes import gpu_model
+from muster.submitters.slurm.nodes import gpu_model, why_unusable
 from muster.submitters.slurm.settings import SlurmSettings
 
 LEAST_MEBIBYTES = 256
@@ -25,6 +25,9 @@ def task_sizes(
     """Returns each role's size, and notes for the user. `nodes` is empty if the controller is silent."""
     core = lcm(*(node.cpus_per_core for node in nodes.values())) if nodes else _GUESSED_CORE
     most_per_cpu = next((node.max_mebibytes_per_cpu for node in nodes.values()), None)
+    # A small node that the job cannot get must not make its default share small.
+    allowed = [node for node in nodes.values() if not spec.nodes or node.name in spec.nodes]
+    usable = [node for node in allowed if not why_unusable(node)]
     sizes: dict[str, Resources] = {}
     notes = []
     for name, role in spec.roles.items():
@@ -32,7 +35,10 @@ def task_sizes(
         gpus = ceil(asked.get(GPU, 0) / WHOLE)
         named = {*role.resources, *(settings.per_gpu if gpus else ())}
         cpus, mebibytes = ceil(asked.get(CPU, 0) / WHOLE), ceil(asked.get(MEMORY, 0) / MIB)
-        shares = [(node, gpus / _gpus(node)) for node in nodes.values() if 0 < gpus <= _usable(node, role)]
+        fitting = [node for node in allowed if 0 < gpus <= _usable(node, role)]
+        shares = [
+            (node, gpus / _gpus(node)) for node in [n for n in fitting if not why_unusable(n)] or fitting
+        ]
         if CPU not in named and shares:
             cpus = min(int(node.cpus * part * _FOR_GPU_TASKS) for node, part in shares) // core * core
         cpus = max(ceil(cpus / core), 1) * core
@@ -40,7 +46,7 @@ def task_sizes(
             if shares:
                 share = min(int(node.mebibytes * part * _FOR_GPU_TASKS) for node, part in shares)
             else:
-                share = gpus * _GUESSED_MEBIBYTES_PER_GPU or _share_by_cpus(cpus, nodes.values())
+                share = gpus * _GUESSED_MEBIBYTES_PER_GPU or _share_by_cpus(cpus, usable or allowed)
             share = min(share, cpus * most_per_cpu) if most_per_cpu else share
             # Spark sizes its heap from the usual default.
             mebibytes = max(share, mebibytes) if spec.spark else share

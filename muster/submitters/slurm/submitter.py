@@ -160,6 +160,8 @@ class SlurmSubmitter(SupervisedSubmitter):
         if not (groups := [group for group in groups if group[0] not in record.job_ids]):
             return
         nodes, max_time = self._controller.nodes(max_age=_OLD_NODES_SECONDS), self._controller.max_time()
+        seconds = job_commands.longest_run(launch, max_time, self._controller.next_reservation(by_node))
+        record.ends_for_reservation |= seconds != max_time
         # After a crash or a timeout, Slurm may have some of the jobs.
         earlier = self._jobs_of(record, self._controller.jobs()) if record.submitted_by else {}
 
@@ -172,7 +174,7 @@ class SlurmSubmitter(SupervisedSubmitter):
             else:
                 options = job_commands.job_options(launch, tasks, nodes)
                 options.append(f"--comment={self._comment(record, first)}")
-                job_id = job_commands.submit(self.settings, record.folder, first, max_time, options)
+                job_id = job_commands.submit(self.settings, record.folder, first, seconds, options)
             record.job_ids |= dict.fromkeys(group, job_id)
             record.submitted_by |= dict.fromkeys(group, time.time())
 

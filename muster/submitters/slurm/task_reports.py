@@ -181,6 +181,8 @@ class AttemptStatus:
         of_job = f"its Slurm job {job.id}" if job else "its Slurm job"
         if state == "CANCELLED":
             return ended(Cause.WITHDRAWN, f"someone cancelled {of_job}")
+        if state == "TIMEOUT" and self._record.ends_for_reservation:
+            return ended(Cause.LOST, "Slurm has reserved one of the job's nodes")
         if state == "TIMEOUT":
             return ended(Cause.EXITED, "reached the longest time that its Slurm partition allows", 143)
         if state == "OUT_OF_MEMORY" and not task.exit:

@@ -10,7 +10,8 @@ from typing import Any, Self
 
 from muster.submitters.local.containers.engine import Engine
 from muster.submitters.local.isolation.confinement import Confinement
-from muster.submitters.local.process.spawn import Completed, Program
+from muster.submitters.local.process.short_commands import Completed
+from muster.submitters.local.process.spawn import Program
 from muster.submitters.local.run_as import actions
 
 # Both engines refuse a longer line in a file of variables.

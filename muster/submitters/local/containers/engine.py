@@ -13,7 +13,7 @@ from typing import NamedTuple
 from muster.specs.errors import CannotRun
 from muster.specs.machine_id import unix_user_name
 from muster.submitters.local.isolation.probe import has_systemd, lingers
-from muster.submitters.local.process.spawn import Completed
+from muster.submitters.local.process.short_commands import Completed
 from muster.submitters.local.run_as import actions
 
 _NO_ENGINE = "This cluster has no container engine. An admin can install Podman, or you can remove the image."

@@ -7,16 +7,15 @@ import shutil
 import subprocess
 import tarfile
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 from muster.submitters.local.process import identity, process_settings
 from muster.submitters.local.state import job_folders
 
-_TIMED_OUT = 124
 # Errors that mean that the machine is short of something for now, so a later try may work.
 _TRANSIENT_ERRORS = (errno.ENOSPC, errno.ENOMEM, errno.EAGAIN, errno.EMFILE, errno.ENFILE)
 
@@ -44,39 +43,6 @@ class NotStarted(Exception):
     def __init__(self, message: str, code: int = 126, transient: bool = False) -> None:
         super().__init__(message, code, transient)
         self.message, self.code, self.transient = message, code, transient
-
-
-class Completed(NamedTuple):
-    code: int
-    output: str
-    errors: str
-
-    @property
-    def timed_out(self) -> bool:
-        return self.code == _TIMED_OUT
-
-    @property
-    def last_error(self) -> str:
-        return self.errors.strip().rpartition("\n")[2].removeprefix("Error: ")
-
-
-def run_to_end(argv: Sequence[str], env: Mapping[str, str], seconds: float) -> Completed:
-    try:
-        done = subprocess.run(
-            argv,
-            env=env,
-            cwd="/",
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-            timeout=seconds,
-            start_new_session=True,
-        )
-    except subprocess.TimeoutExpired:
-        return Completed(_TIMED_OUT, "", f"it did not answer in {seconds:g} seconds")
-    except OSError as error:
-        return Completed(126, "", str(error))
-    return Completed(done.returncode, done.stdout, done.stderr)
 
 
 @contextmanager

@@ -9,9 +9,10 @@ from typing import IO
 
 from muster.specs.errors import Refusal
 from muster.submitters.graceful_stop import GracefulStop
-from muster.submitters.local.process import process_settings, strays
+from muster.submitters.local.process import process_settings
 from muster.submitters.local.process.identity import ProcessIdentity
-from muster.submitters.local.process.spawn import Completed, NotStarted, Program, run_to_end, spawn
+from muster.submitters.local.process.short_commands import Completed, run_to_end
+from muster.submitters.local.process.spawn import NotStarted, Program, spawn
 from muster.submitters.local.run_as import sudo_client
 from muster.submitters.process_tree import signal_descendants
 
@@ -60,5 +61,8 @@ def kill_descendants(account: str, ancestor: int) -> None:
 
 def kill_strays(account: str, marker: str, leader: ProcessIdentity | None) -> bool:
     if not account:
+        # Imported late: psutil would add 15 ms to every start on a Slurm node.
+        from muster.submitters.local.process import strays
+
         return strays.kill_strays(marker, leader)
     return bool(sudo_client.call(account, "kill_strays", marker=marker, leader=leader and asdict(leader)))

@@ -5,8 +5,6 @@ from dataclasses import dataclass, is_dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-import psutil
-
 from muster.specs.machine_id import boot_id
 from muster.submitters.local.process.identity import ProcessIdentity
 from muster.submitters.local.state import atomic_files
@@ -80,7 +78,8 @@ class RunRecord:
     def latest_end(self) -> float:
         """The last moment at which a task without a supervisor can have run."""
         if self.supervisor and self.supervisor.boot != boot_id():
-            return max(psutil.boot_time(), self.started_at or 0, self.exit.at if self.exit else 0)
+            booted_at = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+            return max(booted_at, self.started_at or 0, self.exit.at if self.exit else 0)
         return time.time()
 
     def as_lost(self) -> Self:
