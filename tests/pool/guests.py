@@ -37,6 +37,7 @@ class Guest:
     def __init__(self, disk, folder, number):
         self.disk, self.folder, self.number = Path(disk), Path(folder), number
         self.name, self.address = f"box{number}", f"10.23.0.{number}"
+        self.threads = 4 if number == 4 else 2
         self.ssh_options = ["-F", "/dev/null", "-i", str(self.disk / "key"), "-oBatchMode=yes"]
         self.ssh_options += [
             "-oStrictHostKeyChecking=no",
@@ -56,7 +57,7 @@ class Guest:
             "-cpu",
             "Nehalem",
             "-smp",
-            "2,threads=2",
+            f"{self.threads},threads=2",
             "-m",
             "3G",
         ]

@@ -101,6 +101,8 @@ class Lab(ExitStack):
         # There is no route to an index, so the build gets hatchling from the disk's wheels.
         env = os.environ | {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(self.disk / "wheels")}
         env |= {"ANSIBLE_HOME": str(self.folder), "LC_ALL": "C.UTF-8"}
+        # Or it could reuse a connection to another lab's guest, which has the same address.
+        env["ANSIBLE_SSH_CONTROL_PATH_DIR"] = str(self.folder)
         with (log := self.folder / "ansible.log").open("w") as file:
             pipes = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
             status = subprocess.run(command, cwd=REPOSITORY, env=env, **pipes).returncode

@@ -14,11 +14,12 @@ def host(number, *, address=None, **facts):
         "cgroup_v2": True,
         "addresses": [f"192.168.0.{number}", f"10.0.0.{number}"],
         "cpus": 16,
+        "cores": 8,
+        "sockets": 2,
         "memory": 64000,
         **{key: {} for key in ("accounts", "groups", "folders")},
-        **{key: [] for key in ("members", "unfinished_local_jobs", "gpus")},
-        **dict.fromkeys(("slurm_conf", "clusters_file", "gpu_fault"), ""),
-        "has_service": False,
+        **{key: [] for key in ("members", "unfinished_local_jobs", "gpus", "crontabs", "with_images")},
+        **dict.fromkeys(("slurm_conf", "clusters_file", "gpu_fault", "service"), ""),
     }
     return {
         "name": f"box{number}",
@@ -35,7 +36,7 @@ def accounts(**uids):
 
 def folder(path="/home/ada", **facts):
     flags = dict.fromkeys(("is_link", "is_mount", "is_remote", "aside_is_taken"), False)
-    return {"folders": {path: flags | {"exists": True, "entries": [], "ssh_keys": []} | facts}}
+    return {"folders": {path: flags | {"exists": True, "entries": [], "ssh_keys": [], "used_by": ""} | facts}}
 
 
 def gpu(minor, model="NVIDIA A100-SXM4-80GB", mig=False):
@@ -43,4 +44,4 @@ def gpu(minor, model="NVIDIA A100-SXM4-80GB", mig=False):
 
 
 def plan(*hosts, people=("ada",), shared=(), move_aside=False):
-    return FILTERS["pool_plan"](list(hosts), dict.fromkeys(people), list(shared), move_aside)
+    return FILTERS["pool_plan"](list(hosts), dict.fromkeys(people), list(shared), move_aside, True)

@@ -46,6 +46,11 @@ def listing(*entries):
         ({}, folder(entries=[".bashrc"], aside_is_taken=True), "/home/ada.local, but that exists"),
         ({}, folder(is_mount=True), "which the server's folder would hide"),
         (folder(ssh_keys=["a"]), folder(ssh_keys=["a", "b"]), "has a key that the server's lacks"),
+        ({}, folder(used_by="77 (python)"), "/home/ada is in use by process 77 (python)"),
+        ({}, folder() | {"crontabs": ["ada"]}, "On box2, ada has a crontab"),
+        ({}, {"with_images": ["eve"]}, "eve is not listed and has Podman images"),
+        ({"service": "muster up --data /disk/muster"}, {}, "The Muster on box1 keeps its files elsewhere"),
+        ({}, {"service": "muster up"} | listing({"submitter": "yarn"}), "would be turned off"),
         (folder(is_remote=True), {}, "is not on its own disk"),
         (listing(WORKSTATION | {"job_folders": "/scratch/{user}"}), {}, "Add a folder above it"),
         (listing(WORKSTATION, WORKSTATION | {"name": "b"}), {}, "several clusters on its own GPUs"),
@@ -58,6 +63,17 @@ def test_what_stands_in_the_way_is_named(server, node, said):
 @pytest.mark.parametrize(("shared", "said"), [("/data", "no folder /data"), ("/home", "is shared twice")])
 def test_a_shared_folder_has_to_exist_apart_from_the_others(shared, said):
     assert said in plan(host(1), shared=[shared])["problems"][0]
+
+
+def test_a_uid_with_two_names_matters_only_with_a_shared_folder():
+    hosts = host(1, **accounts(boss=1000), **folder("/data")), host(2, **accounts(guest=1000))
+    assert not plan(*hosts)["problems"]
+    assert "guest has the uid of the server's boss" in plan(*hosts, shared=["/data"])["problems"][0]
+
+
+def test_a_key_in_the_inventory_counts_as_the_servers():
+    hosts, people = [host(1), host(2, **folder(ssh_keys=["AAAAb"]))], {"ada": {"ssh_key": "ssh-rsa AAAAb"}}
+    assert not FILTERS["pool_plan"](hosts, people, [], False, True)["problems"]
 
 
 @pytest.mark.parametrize(("entries", "move_aside"), [([".bashrc"], False), (["thesis"], True)])

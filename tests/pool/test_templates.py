@@ -25,7 +25,7 @@ munged --force
 slurmctld
 until sinfo >/dev/null 2>&1; do pidof -q slurmctld || { cat /var/log/slurm/*; exit 1; }; done
 sinfo --noheader --Node --partition muster --format '%N %c %m %G'
-sinfo --noheader --format '%P %p %l'
+sinfo --noheader --format '%P %p %l %g'
 """
 
 
@@ -44,7 +44,10 @@ def test_ansible_reads_the_playbook_and_the_example(tmp_path):
 def test_slurm_reads_its_files(tmp_path):
     if os.getuid() or not shutil.which("slurmctld"):
         lacking("This needs root and Slurm.")
-    pool = plan(host(1), host(2, memory=515000, gpus=[gpu(2, "Tesla T4"), gpu(0), gpu(1)]))
+    pool = plan(
+        host(1),
+        host(2, memory=515000, cpus=24, cores=16, sockets=1, gpus=[gpu(2, "Tesla T4"), gpu(0), gpu(1)]),
+    )
     fill_in = {"src": f"{PLAYBOOK.parent}/templates/{{{{ item }}}}.j2", "dest": f"{tmp_path}/{{{{ item }}}}"}
     task = {"template": fill_in | {"mode": "644"}, "loop": ["slurm.conf", "gres.conf", "cgroup.conf"]}
     variables = {"pool": pool, "server": "box1", "ansible_remote_tmp": str(tmp_path)}
@@ -59,6 +62,6 @@ def test_slurm_reads_its_files(tmp_path):
     assert done.stdout.splitlines() == [
         "box1 16 59904 (null)",
         "box2 16 489216 gpu:nvidia_a100_sxm4_80gb:2,gpu:tesla_t4:1",
-        "muster 2 infinite",
-        "direct* 1 infinite",
+        "muster 2 infinite muster-users,muster",
+        "direct* 1 infinite muster-users,muster",
     ], done.stderr

@@ -16,6 +16,7 @@ STATE_FOLDER = "/home/.muster"
 MUSTER_ID = 60900
 MUSTER = {"uid": MUSTER_ID, "gid": MUSTER_ID, "group": "muster", "home": "/var/lib/muster"}
 MARK = "Written by Muster's pool playbook"
+SERVICE_ARGUMENTS = "--data /var/lib/muster --clusters /etc/muster/clusters.yaml"
 ONLY_LOCAL_KEYS = ("run_as", "nodes", "trust_users")
 _PATH = re.compile(r"(/[\w.+-]+)+")
 
@@ -40,7 +41,9 @@ def inventory_problems(people: Any, shared_folders: Any) -> list[str]:
     return problems
 
 
-def plan(hosts: list[Facts], people: Facts, shared_folders: list[str], move_aside: bool) -> Facts:
+def plan(
+    hosts: list[Facts], people: Facts, shared_folders: list[str], move_aside: bool, podman: bool
+) -> Facts:
     """Each host has its inventory `name`, its `survey`, and its `address` and `ansible_host` or None."""
     machines = [host["survey"] | {"name": host["name"], "address": _address(host)} for host in hosts]
     server, *others = machines
@@ -51,6 +54,8 @@ def plan(hosts: list[Facts], people: Facts, shared_folders: list[str], move_asid
         *_machine_problems(machines),
         *_account_problems(machines, accounts),
         *_folder_problems(server, others, folders, shared_folders, move_aside),
+        *_home_problems(server, others, accounts, people),
+        *_problems_of_the_unlisted(server, others, shared_folders, podman),
         *cluster_problems,
     ]
     nodes = {machine["name"]: _node(machine) for machine in machines}
@@ -82,16 +87,20 @@ def _node(machine: Facts) -> Facts:
         for gpu in sorted(machine["gpus"], key=lambda gpu: gpu["minor"])
     ]
     counts = Counter(gpu["type"] for gpu in gpus)
+    # Where cores differ in their threads, Slurm counts one for each.
+    sockets, threads = machine["sockets"], machine["cpus"] // machine["cores"]
+    cores = machine["cores"] // sockets
     return {
         "hostname": machine["hostname"],
         "address": machine["address"],
-        "cpus": machine["cpus"],
+        "cpus": sockets * cores * threads,
+        "topology": f"Sockets={sockets} CoresPerSocket={cores} ThreadsPerCore={threads}",
         # Rounded, because each kernel keeps a little more or less for itself.
         "memory": (memory - for_the_system) // 256 * 256,
         "gpus": gpus,
         "gres": ",".join(f"gpu:{kind}:{count}" for kind, count in counts.items()),
         "in_the_way": [path for path, found in machine["folders"].items() if found["entries"]],
-        "is_workstation": machine["has_service"] and bool(_entries(machine, "local")),
+        "is_workstation": bool(machine["service"] and _entries(machine, "local")),
     }
 
 
@@ -122,6 +131,16 @@ def _machine_problems(machines: list[Facts]) -> Iterator[str]:
             yield (
                 f"The Muster on {name} has {len(jobs)} unfinished job(s), such as job {jobs[0]}. "
                 "Let them end, or cancel them."
+            )
+        if machine["service"] and SERVICE_ARGUMENTS not in machine["service"]:
+            yield (
+                f"The Muster on {name} keeps its files elsewhere. Move them, so that it runs with "
+                f"`{SERVICE_ARGUMENTS}`."
+            )
+        if machine is not server and machine["service"] and _listed(machine) != _entries(machine, "local"):
+            yield (
+                f"The Muster on {name} has other clusters, and would be turned off. List {name} first, or "
+                "remove its service."
             )
         if (conf := machine["slurm_conf"]) and MARK not in conf:
             yield (
@@ -212,11 +231,48 @@ def _folder_problems(
                     f"{where} has files, such as {shown[0]}, and the server's folder will take its place. "
                     f"Run again with `-e move_aside=true` to keep them there in {path}.local."
                 )
-            if set(found["ssh_keys"]) - set(on_server.get("ssh_keys", ())):
+            if found["used_by"]:
                 yield (
-                    f"{where}/.ssh/authorized_keys has a key that the server's lacks, and that would stop "
-                    "working. Add it to the server's file, or remove it."
+                    f"{where} is in use by process {found['used_by']}, which would then write to the "
+                    "server's. End it."
                 )
+
+
+def _home_problems(server: Facts, others: list[Facts], accounts: Facts, people: Facts) -> Iterator[str]:
+    for name, account in accounts.items():
+        keys = {*server["folders"].get(account["home"], {}).get("ssh_keys", ())}
+        keys |= {*(people[name] or {}).get("ssh_key", "").split()}
+        for machine in others:
+            if not (home := machine["folders"].get(account["home"])):
+                continue
+            if set(home["ssh_keys"]) - keys:
+                yield (
+                    f"On {machine['name']}, {name}'s authorized_keys has a key that the server's lacks, and "
+                    "that would stop working. Add it there or as their ssh_key, or remove it."
+                )
+            if name in machine["crontabs"]:
+                yield (
+                    f"On {machine['name']}, {name} has a crontab, whose commands would then write to the "
+                    "server's home. Remove it, and put it back afterwards if that is wanted."
+                )
+
+
+def _problems_of_the_unlisted(
+    server: Facts, others: list[Facts], shared_folders: list[str], podman: bool
+) -> Iterator[str]:
+    names = {account["uid"]: name for name, account in server["accounts"].items()}
+    for machine in others:
+        for name, account in machine["accounts"].items():
+            if shared_folders and (uid := account["uid"]) >= 1000 and names.get(uid, name) != name:
+                yield (
+                    f"On {machine['name']}, {name} has the uid of the server's {names[uid]}, and would own "
+                    f"their files in {shared_folders[0]}. Give one a new uid with `usermod --uid`."
+                )
+        for name in machine["with_images"] if podman else ():
+            yield (
+                f"On {machine['name']}, {name} is not listed and has Podman images, which Podman would no "
+                "longer find. List them, or set `podman: false`."
+            )
 
 
 def _listed(machine: Facts) -> list[Facts]:

@@ -10,13 +10,14 @@ import shutil
 import socket
 import sqlite3
 import subprocess
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
 from ansible.module_utils.basic import AnsibleModule
 
+CPUS = Path("/sys/devices/system/cpu")
 PACKAGE_LINE = "${db:Status-Status} ${Package}\n"
 # The server would refuse to start on these. A job whose log is not all copied counts too.
 UNFINISHED_LOCAL_JOBS = """
@@ -62,7 +63,19 @@ def gpus() -> list[dict[str, Any]]:
     ]
 
 
-def folder(path: Path, mounts: dict[str, str]) -> dict[str, Any]:
+def paths_in_use() -> dict[str, str]:
+    """Each with a process that uses it. This login does not count, nor do systemd's own for a user."""
+    found, own = {}, text_of("/proc/self/cgroup")
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if (cgroup := text_of(process / "cgroup")) != own and "/session.slice/" not in cgroup:
+                name = f"{process.name} ({text_of(process / 'comm').strip()})"
+                for link in (process / "cwd", process / "exe", *process.glob("fd/*")):
+                    found[str(link.readlink())] = name
+    return found
+
+
+def folder(path: Path, mounts: dict[str, str], in_use: dict[str, str]) -> dict[str, Any]:
     """What sharing it would hide."""
     on = next(mounts[str(above)] for above in (path, *path.parents) if str(above) in mounts)
     return {
@@ -71,6 +84,7 @@ def folder(path: Path, mounts: dict[str, str]) -> dict[str, Any]:
         "is_link": path.resolve() != path,
         "is_mount": any(Path(point).is_relative_to(path) for point in mounts),
         "is_remote": on.startswith(("nfs", "autofs", "cifs", "fuse")),
+        "used_by": next((name for used, name in in_use.items() if f"{used}/".startswith(f"{path}/")), ""),
         "aside_is_taken": os.path.lexists(f"{path}.local"),
         "ssh_keys": re.findall(r"(?m)^[^#\n]*?\b(AAAA\S+)", text_of(path / ".ssh/authorized_keys")),
     }
@@ -99,19 +113,24 @@ def survey(people: list[str], shared_folders: list[str]) -> dict[str, Any]:
     block = re.search(r"(?s)# BEGIN Muster's pool\n(.*)# END Muster's pool", text_of("/etc/fstab"))
     from_server = [line.split()[1] for line in block[1].splitlines()] if block else []
     homes = [accounts.get(name, {}).get("home", f"/home/{name}") for name in people]
+    in_use = paths_in_use()
     found = {
         "hostname": socket.gethostname().partition(".")[0],
         "release": f"{release['ID']} {release.get('VERSION_ID', 'testing')} {platform.machine()}",
         "cgroup_v2": mounts.get("/sys/fs/cgroup") == "cgroup2",
         "addresses": addresses(),
         "cpus": os.cpu_count(),
+        "cores": len(set(map(text_of, CPUS.glob("cpu*/topology/thread_siblings_list")))),
+        "sockets": len(set(map(text_of, CPUS.glob("cpu*/topology/physical_package_id")))),
         "memory": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2**20,
         "accounts": accounts,
         "groups": {name: entry.gr_gid for name, entry in groups.items()},
         "members": groups["muster-users"].gr_mem if "muster-users" in groups else [],
         "lingering": [path.name for path in Path("/var/lib/systemd/linger").glob("*")],
         "folders": {
-            path: folder(Path(path), mounts) for path in (*homes, *shared_folders) if path not in from_server
+            path: folder(Path(path), mounts, in_use)
+            for path in (*homes, *shared_folders)
+            if path not in from_server
         },
         "signed_in": [
             name
@@ -120,7 +139,16 @@ def survey(people: list[str], shared_folders: list[str]) -> dict[str, Any]:
         ],
         "packages": re.findall(r"(?m)^installed (\S+)", output("dpkg-query", "-Wf", PACKAGE_LINE)),
         "slurm_conf": text_of("/etc/slurm/slurm.conf"),
-        "has_service": Path("/etc/systemd/system/muster.service").exists(),
+        "service": output("systemctl", "show", "--value", "--property=ExecStart", "muster").strip(),
+        "crontabs": [path.name for path in Path("/var/spool/cron/crontabs").glob("*")],
+        "with_images": [
+            name
+            for name, account in accounts.items()
+            if account["uid"] >= 1000
+            and name not in people
+            and Path(account["home"], ".local/share/containers/storage").exists()
+            and not Path("/var/lib/muster-images").exists()
+        ],
         "clusters_file": text_of("/etc/muster/clusters.yaml"),
         "installed": text_of("/opt/muster/installed").strip(),
         "unfinished_local_jobs": unfinished_local_jobs(),

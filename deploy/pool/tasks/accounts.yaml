@@ -49,20 +49,29 @@
   loop: "{{ people | list }}"
   when: is_server and 'ssh_key' in (people[item] or {})
 
-- name: Set up Podman
-  when: with_podman
-  block:
-    # The server's homes are on its own disk, so its people keep the images that they have.
-    - name: Keep images on the machine's own disk
-      ansible.builtin.shell: |
-        set -e
-        file=/etc/containers/storage.conf
-        [ -e $file ] || printf '%s\n' '[storage]' 'driver = "overlay"' 'runroot = "/run/containers/storage"' \
-            'graphroot = "/var/lib/containers/storage"' | install -D -m 644 /dev/stdin $file
-        grep -q '^rootless_storage_path' $file ||
-            sed -i '/^\[storage\]/a rootless_storage_path = "/var/lib/muster-images/$USER"' $file
-        install -d -m 755 /var/lib/muster-images
-        install -d -m 700 -o {{ item }} -g {{ pool.accounts[item].gid }} /var/lib/muster-images/{{ item }}
-      args: {creates: "/var/lib/muster-images/{{ item }}"}
-      loop: "{{ people | list }}"
-      when: not is_server
+- name: Add the group muster-users
+  ansible.builtin.group: {name: muster-users, system: true}
+  when: is_server and 'muster-users' not in machine.groups
+
+- name: Let Muster act as the people, and let them use Slurm
+  ansible.builtin.user: {name: "{{ item }}", groups: muster-users, append: true}
+  loop: "{{ people | reject('in', machine.members) | list }}"
+  when: is_server
+  register: new_members
+
+# Podman cannot keep them on NFS. The server's homes are on its own disk, so its people keep the images that they have.
+- name: Keep images on the machine's own disk
+  ansible.builtin.shell: |
+    set -e
+    file=/etc/containers/storage.conf
+    [ -e $file ] || printf '%s\n' '[storage]' 'driver = "overlay"' 'runroot = "/run/containers/storage"' \
+        'graphroot = "/var/lib/containers/storage"' | install -D -m 644 /dev/stdin $file
+    grep -q '^rootless_storage_path' $file ||
+        sed -i '/^\[storage\]/a rootless_storage_path = "/var/lib/muster-images/$USER"' $file
+    install -d -m 755 /var/lib/muster-images
+    getent passwd | awk -F: '$3 >= 1000 && $3 < 60000 {print $1, $4}' | while read -r name gid; do
+        install -v -d -m 700 -o "$name" -g "$gid" "/var/lib/muster-images/$name"
+    done
+  register: images
+  changed_when: images.stdout | length > 0
+  when: with_podman and not is_server

@@ -29,7 +29,7 @@
   ansible.builtin.set_fact:
     pool: >-
       {{ groups.all | map('extract', hostvars, 'surveyed') | list
-         | pool_plan(people, shared_folders | default([]), move_aside | default(false) | bool) }}
+         | pool_plan(people, shared_folders | default([]), move_aside | default(false) | bool, with_podman) }}
 
 - name: Check the machines
   run_once: true

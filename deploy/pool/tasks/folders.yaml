@@ -24,7 +24,7 @@
   changed_when: mounts.stdout | length > 0
   when: not is_server
 
-# Otherwise systemd removes Podman's state at a logout, under a running container.
+# Otherwise systemd removes their shared memory and Podman's state at a logout, under a running job.
 - name: Let the people linger
   ansible.builtin.command: loginctl enable-linger {{ people | reject('in', machine.lingering) | join(' ') }}
-  when: with_podman and people | reject('in', machine.lingering) | list | length > 0
+  when: people | reject('in', machine.lingering) | list | length > 0

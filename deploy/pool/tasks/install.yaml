@@ -2,7 +2,7 @@
 - name: Stop Muster for the upgrade
   ansible.builtin.systemd: {name: muster, state: stopped}
   when:
-    - is_server and machine.has_service
+    - is_server and machine.service | length > 0
     - machine.installed != build.stdout or installed | reject('in', ['', build.stdout]) | list | length > 0
   vars:
     installed: "{{ groups.all | map('extract', hostvars, ['survey', 'machine', 'installed']) }}"

@@ -1,10 +1,3 @@
-- name: Add the group muster-users
-  ansible.builtin.group: {name: muster-users, system: true}
-
-- name: Let Muster act as the people
-  ansible.builtin.user: {name: "{{ item }}", groups: muster-users, append: true}
-  loop: "{{ people | reject('in', machine.members) | list }}"
-
 - name: Install the sudo rule
   ansible.builtin.copy:
     src: "{{ repository }}/deploy/workstation/sudoers"

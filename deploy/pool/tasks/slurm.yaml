@@ -34,6 +34,12 @@
   loop: [cgroup.conf, gres.conf, slurm.conf]
   notify: Restart Slurm
 
+- name: Have slurmctld read the group's members again
+  ansible.builtin.debug: {msg: There are new people.}
+  when: new_members is changed
+  changed_when: true
+  notify: Restart slurmctld
+
 - ansible.builtin.meta: flush_handlers
 
 - name: Start Slurm
@@ -42,9 +48,18 @@
 
 - name: Wait for every machine to join
   run_once: true
-  ansible.builtin.command: sinfo --noheader --Node --partition muster --format "%N %T"
+  ansible.builtin.command: sinfo --noheader --Node --partition muster --format "%N %T %E"
   register: joined
-  until: joined.rc == 0 and joined.stdout is not search(' (unknown|inval|down)|\*')
+  until: joined.rc == 0 and joined.stdout is not search('(?m)^[^ ]+ (unknown|inval|down|[a-z]+[*])')
   retries: 30
   delay: 3
   changed_when: false
+
+# Slurm drains a node that has less than its line says, and does not undo that when the line is put right.
+- name: Resume the machines whose hardware had changed
+  run_once: true
+  ansible.builtin.command: scontrol update State=RESUME NodeName={{ drained | join(',') }}
+  vars:
+    pattern: '(?m)^(\S+) drain\w* (?:Low |gres/)'
+    drained: "{{ joined.stdout | regex_findall(pattern) }}"
+  when: drained | length > 0

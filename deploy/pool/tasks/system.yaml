@@ -9,7 +9,7 @@
   when: missing | length > 0
 
 - name: End a workstation's own Muster
-  when: node.is_workstation
+  when: node.is_workstation or machine.service | length > 0 and machine.accounts.muster.uid != pool.muster_id
   block:
     - name: Look for jobs that have come meanwhile
       pool_survey: {people: [], shared_folders: []}
