@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
-from tests.slurm_pool.cluster import CONF, PEOPLE, Cluster, settings
+from tests.slurm_pool.cluster import CONF, PEOPLE, STATE_FOLDERS, Cluster, settings
 from tests.slurm_pool.machines import PATH
 from tests.support.migrated_database import migrated_database
 from tests.support.server_process import Server
@@ -37,7 +37,9 @@ def running_lab(cluster, **keys):
     with ExitStack() as stack:
         server = stack.enter_context(Account(cluster, "muster", settings("muster", **keys)))
         people = {name: stack.enter_context(Account(cluster, name)) for name in PEOPLE}
-        shutil.rmtree(server.data, ignore_errors=True)
+        # An earlier server was killed, perhaps before it had cleaned up.
+        for folder in (server.data, *STATE_FOLDERS["muster"].iterdir()):
+            shutil.rmtree(folder, ignore_errors=True)
         cluster.output("install", "-d", "-m700", "-omuster", server.data)
         cluster.output("install", "-m600", "-omuster", migrated_database(), server.data / "muster.sqlite3")
         server.start()

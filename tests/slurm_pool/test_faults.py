@@ -36,7 +36,7 @@ def cluster_state(lab):
 
 def test_a_gang_outlives_a_crash_of_muster_of_slurmctld_and_of_each_slurmd(lab, slurm, project):
     gang = running_gang(lab, project)
-    before = slurm.queue()
+    before = sorted(slurm.queue())
     lab.server.stop(signal.SIGKILL)
     lab.server.start()
     slurm.restart_daemon(SERVER, signal.SIGKILL)
@@ -44,7 +44,7 @@ def test_a_gang_outlives_a_crash_of_muster_of_slurmctld_and_of_each_slurmd(lab, 
         slurm.restart_daemon(task.node, how)
     # A job that has come and gone shows that Muster has heard from all of them since.
     assert outcomes(ended(lab, lab.bob.submit(job("true", replicas=3, gpu=2, cpu=6)))) == ["succeeded"]
-    eventually(lambda: slurm.queue() == before, slurm.queue)
+    eventually(lambda: sorted(slurm.queue()) == before, slurm.queue)
     assert_finishes_undisturbed(lab, project, gang)
 
 
