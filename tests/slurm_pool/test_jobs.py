@@ -163,7 +163,8 @@ def test_a_secret_reaches_its_task_and_nobody_else_and_no_file_keeps_it(lab, slu
 
 
 def test_setup_runs_once_on_each_node_before_any_command_and_logs_are_live(lab, project):
-    setup = f"hostname >>set-up; echo setting up; [ $(hostname) = node1 ] || {{ {until('first')}; }}"
+    # Setups in one folder take turns, in either order. The second waits.
+    setup = f"hostname >>set-up; echo setting up; [ $(wc -l <set-up) = 1 ] || {{ {until('first')}; }}"
     script = f"echo >>began; echo $(sort set-up); {until('second')}; echo done"
     options = ["--framework=generic", "--workers", 4, "--gpu", 2, "--gpu-model", "a100", "--setup", setup]
     # That leaves node1 and node2.
