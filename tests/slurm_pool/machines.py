@@ -114,11 +114,17 @@ def _remove_cgroup(folder):
     return not folder.exists()
 
 
+def _end(*_):
+    # `timeout` sends a second signal, which would cut the clean-up short.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    sys.exit(143)
+
+
 def run_on_server(command):
     if os.geteuid() or not all(shutil.which(name, path=PATH) for name in ("slurmctld", "slurmd", "munged")):
         sys.exit("Run as root, with slurmctld, slurmd, slurm-client and munge installed.")
     os.umask(0o022)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+    signal.signal(signal.SIGTERM, _end)
     env = {"PATH": PATH, "HOME": "/root", "LANG": "C.UTF-8", "SLURM_CONF": "/etc/slurm/slurm.conf"}
     env |= {name: os.environ[name] for name in PASSED_ON if name in os.environ}
     with tempfile.TemporaryDirectory(prefix="muster-slurm-") as top, ExitStack() as stack:
