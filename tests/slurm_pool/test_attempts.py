@@ -2,7 +2,6 @@
 
 import subprocess
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
@@ -12,7 +11,7 @@ from muster.submitters.contract import Harness
 from muster.submitters.protocol import Cause, Origin, Refused, TurnedAway, Unreachable
 from muster.submitters.slurm import job_commands
 from tests.submitters.support import connector, one_task
-from tests.support.wait import PATIENCE, eventually
+from tests.support.wait import PATIENCE
 
 
 @pytest.fixture
@@ -78,7 +77,16 @@ def test_a_reservation_next_week_holds_up_only_a_job_that_says_it_needs_longer(c
         harness.submitter.start(replace(harness.launch("true"), time_limit=8 * 86400), {})
 
 
-def test_a_full_state_folder_delays_the_result_and_loses_none_of_the_log(cluster, slurm, request):
+def test_the_grace_comes_before_the_partitions_longest_time(cluster, slurm, request):
+    slurm.output("scontrol", "update", "partition=muster", "maxtime=1")
+    request.addfinalizer(lambda: slurm.output("scontrol", "update", "partition=muster", "maxtime=unlimited"))
+    script = "trap 'sleep 7; echo saved; exit' TERM; sleep 600 & wait"
+    end = (harness := cluster()).until_gone(key := harness.start(script, grace=600).gang.key)["w-0"].exit
+    assert (end.code, harness.log(key)) == (143, "saved\n")
+    assert "longest time" in end.message
+
+
+def test_a_full_state_folder_hides_no_exit_and_loses_none_of_the_log(cluster, slurm, request):
     # The nodes have mounts of their own, so all of /home is filled.
     harness, go, filler = cluster(), "/home/ada/go", "/home/filler"
     key = harness.start(
@@ -91,8 +99,7 @@ def test_a_full_state_folder_delays_the_result_and_loses_none_of_the_log(cluster
     slurm.output("mount", "-o", f"remount,size={int(used) + 2**20}", "/home")
     slurm.run("dd", "if=/dev/zero", f"of={filler}", "bs=4096")
     slurm.output("touch", go)
-    eventually(lambda: not Path(go).exists())
-    assert harness.submitter.observe()[key]["w-0"].exit is None
+    assert not harness.until(key, lambda tasks: tasks["w-0"].exit)["w-0"].gone
     slurm.output("rm", filler)
     assert harness.until_gone(key)["w-0"].exit.code == 3
     assert harness.log(key).split() == ["first", *map(str, range(1, 50001))]

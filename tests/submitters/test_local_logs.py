@@ -1,5 +1,5 @@
 import errno
-from pathlib import Path
+import os
 
 from muster.submitters.local.state import log_spool
 from tests.submitters.support import OnCluster
@@ -55,7 +55,7 @@ def test_a_full_disk_leaves_a_gap_and_the_log_goes_on(tmp_path, monkeypatch):
     log = log_spool.LogSpool(tmp_path, LIMIT)
     log.write(b"before\n")
     with monkeypatch.context() as patch:
-        patch.setattr(Path, "open", full)
+        patch.setattr(os, "open", full)
         log.write(b"lost\n")
     log.write(b"after\n")
     assert log_spool.read(tmp_path, 0, LIMIT) == (0, b"before\n")

@@ -3,10 +3,12 @@
 import json
 import os
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from muster.submitters.local.state import log_spool
+from muster.submitters.local.state.upload_cache import UploadCache
 from muster.submitters.outcomes import Cause
 from muster.submitters.slurm.attempt_records import AttemptRecord
 from muster.submitters.slurm.controller import SlurmJob
@@ -33,19 +35,19 @@ class Attempt:
         for node in "ab":
             (self.record.folder.path / node).mkdir(parents=True)
 
-    def report(self, node, /, code=None, cause="exited", at=NOW, is_first=None, **fields):
+    def report(self, node, /, code=None, cause="exited", at=NOW, is_first=None, ending_at=None, **fields):
         end = None if code is None else {"cause": cause, "at": at, "code": code}
         task = {"started_at": SUBMITTED, "exit": end, "gone": bool(end)} | fields
         content = {"job": "7", "at": at, "is_first": node == "a" if is_first is None else is_first}
-        content |= {"is_over": bool(end), "tasks": {self.record.tasks[node][0]: task}}
+        content |= {"ending_at": ending_at, "is_over": bool(end), "tasks": {self.record.tasks[node][0]: task}}
         (self.record.folder.path / node / "report.json").write_text(json.dumps(content))
 
-    def tasks(self, a="RUNNING", b=None, *, asked_at=NOW, is_stopped=False, **job):
+    def tasks(self, a="RUNNING", b=None, *, asked_at=NOW, is_stopped=False, clearing=(), **job):
         states = {"a": a, "b": b or a}
         jobs = {
             node: [SlurmJob("7", 1, "ada", state, **job)] * (state != "-") for node, state in states.items()
         }
-        return AttemptStatus(self.record, jobs, asked_at, is_stopped).tasks(300)
+        return AttemptStatus(self.record, jobs, asked_at, is_stopped, clearing).tasks(300)
 
     def causes(self, *states, **options):
         return [task.exit and task.exit.cause for task in self.tasks(*states, **options).values()]
@@ -93,7 +95,7 @@ def test_an_agent_that_fails_gives_its_last_words(gang):
     ],
 )
 def test_slurm_explains_a_stop_that_was_not_musters_before_any_peer_fails(gang, state, cause):
-    gang.report("a", 0, "stopped", at=NOW - 1)
+    gang.report("a", 0, "stopped", at=NOW - 1, ending_at=NOW - 2)
     gang.report("b", 1)
     assert gang.causes(state, "COMPLETED") == [cause, cause and Cause.EXITED]
     assert gang.causes(state, "COMPLETED", is_stopped=True) == [Cause.STOPPED, Cause.EXITED]
@@ -103,6 +105,47 @@ def test_a_job_that_slurm_ends_for_a_reservation_runs_again(gang):
     gang.report("a", 0, "stopped")
     gang.record.ends_for_reservation = True
     assert gang.causes("TIMEOUT")[0] == Cause.LOST
+
+
+@pytest.mark.parametrize("code", [0, 1])
+def test_no_exit_decides_while_slurm_ends_a_peer_that_is_still_saving(gang, code):
+    gang.report("a", code, at=NOW - 5)
+    gang.report("b", ending_at=NOW - 6)
+    assert gang.causes("COMPLETED", "COMPLETING") == [None, None]
+    gang.report("b", 0, "stopped", ending_at=NOW - 6)
+    caused, lost = (task.exit for task in gang.tasks("COMPLETED", "PREEMPTED").values())
+    assert (lost.cause, lost.at < caused.at) == (Cause.LOST, True)
+
+
+@pytest.mark.parametrize("code", [0, 143])
+def test_a_script_whose_second_node_shuts_down_is_lost(script, code):
+    script.report("a", code)
+    script.report("b", 143, "stopped", ending_at=NOW - 1)
+    assert script.causes("COMPLETED") == [Cause.LOST] * 2
+
+
+def test_slurms_time_limit_counts_as_the_jobs_own(gang):
+    gang.report("a", 0, "stopped")
+    gang.record.has_time_limit = True
+    assert gang.causes("TIMEOUT")[0] == Cause.TIME_LIMIT
+
+
+def test_a_job_may_wait_for_the_epilog_of_the_one_before(gang):
+    assert gang.causes("PENDING", reason="Resources", clearing={"a"}) == [None, Cause.TURNED_AWAY]
+
+
+def test_a_write_that_is_repeated_after_a_failure_doubles_nothing(tmp_path):
+    (tmp_path / "0.log").write_text("abc")
+    (spool := log_spool.LogSpool(tmp_path, 1000)).skip_to(0)
+    assert spool.write(b"abcdef")
+    assert log_spool.read(tmp_path, 0, 100) == (0, b"abcdef")
+
+
+def test_a_link_in_place_of_the_upload_changes_nothing_of_the_servers(tmp_path):
+    (private := tmp_path / "private").mkdir(0o700)
+    (tmp_path / "code.tar").symlink_to(private)
+    UploadCache(tmp_path / "cache").link(SimpleNamespace(name="a", read=lambda: [b""]), tmp_path / "code.tar")
+    assert private.stat().st_mode & 0o777 == 0o700
 
 
 def test_a_failure_counts_once_the_other_nodes_have_shown_that_they_live(gang):

@@ -92,7 +92,7 @@ class AttemptFolder:
             draft = folder / f".{token_hex(16)}"
             try:
                 with draft.open("x") as file:
-                    os.fchmod(file.fileno(), 0o644)
+                    os.fchmod(file.fileno(), 0o666)
                     json.dump(content, file)
                 draft.replace(folder / name)
             finally:
@@ -100,7 +100,8 @@ class AttemptFolder:
 
     def remove(self) -> None:
         with suppress(OSError), _opened(self.path.parents[1], self.account) as parent:
-            shutil.rmtree(parent / self.key, ignore_errors=True)
+            # An agent that still runs ends once the name is gone, even if its writes keep the folder.
+            shutil.rmtree((parent / self.key).rename(parent / f".{token_hex(16)}"), ignore_errors=True)
 
 
 @contextmanager

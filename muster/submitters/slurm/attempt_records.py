@@ -27,6 +27,7 @@ class AttemptRecord:
     """By node."""
     hosts: dict[str, str] = field(default_factory=dict)
     """Each node's address, so that users can enter their tasks while Slurm's controller is silent."""
+    has_time_limit: bool = False
     ends_for_reservation: bool = False
     """Its Slurm jobs have a limit that ends them just before a reservation of Slurm's."""
     runs: dict[str, int] = field(default_factory=dict)

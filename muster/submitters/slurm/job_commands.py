@@ -87,7 +87,7 @@ def submit(
     settings: SlurmSettings, folder: AttemptFolder, node: str, seconds: float | None, options: Sequence[str]
 ) -> str:
     """Returns the job's id. After `Unreachable`, Slurm may have the job all the same."""
-    agent = shlex.join([*agent_command(f"{__package__}.node.main"), str(folder.path)])
+    agent = shlex.join([*agent_command(f"{__package__}.node.main"), str(folder.path), str(seconds or inf)])
     output = str(folder.path / node / file_names.AGENT_OUTPUT).replace("%", "%%")
     argv = [
         *("sbatch", f"--time={int(seconds // 60) if seconds else 'UNLIMITED'}", *settings.sbatch_options),

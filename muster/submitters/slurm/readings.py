@@ -69,7 +69,7 @@ def _of_node(folder: AttemptFolder, node: str, names: Sequence[str]) -> Readings
         return Readings(problems=[f"{whose} are damaged."])
     if abs(time.time() - sample.at) > 2 * sample.interval + LATE_SECONDS:
         return Readings(problems=[f"{whose} are out of date. Check that node's clock and shared folder."])
-    # As a device's fault, it would close an address that only counts, and Slurm would still give out the card.
+    # As a device's fault, it would close an address that only counts. Slurm would still give out the card.
     advice = "Drain the node until that card is reset"
     faults = [
         f"A job of {folder.account} on {node} reads that {gpu.address} has failed: {gpu.fault}. {advice}."

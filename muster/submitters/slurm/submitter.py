@@ -1,6 +1,7 @@
 """The `slurm` submitter's entry point. Each node of a gang gets a Slurm job that runs an agent."""
 
 import asyncio
+import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ from math import inf
 from pathlib import Path
 
 from muster.specs.errors import Refusal
+from muster.specs.host_lists import host_names
 from muster.specs.job import JobSpec
 from muster.specs.launch import Address, Code, Gang, Launch, TaskLaunch
 from muster.specs.quantities import GPU
@@ -86,12 +88,11 @@ class SlurmSubmitter(SupervisedSubmitter):
 
     def _is_marked(self, job: SlurmJob) -> bool:
         """An attempt can be forgotten a moment before its job has ended in Slurm."""
-        if not job.comment.startswith(self._mark):
+        if not (found := re.match(rf"{self._mark}([\w-]+)", job.comment)):
             return False
-        key = job.comment.removeprefix(self._mark).partition(":")[0]
-        with suppress(OSError, ValueError):
-            is_open = key.isalnum() and (self._attempts / key).exists()
-            return is_open or (self._stops / key).stat().st_mtime > time.time() - 2 * _OVERDUE_SECONDS
+        with suppress(OSError):
+            is_open, recently = (self._attempts / found[1]).exists(), time.time() - 2 * _OVERDUE_SECONDS
+            return is_open or (self._stops / found[1]).stat().st_mtime > recently
         return False
 
     def addresses(self, gang: Gang) -> Mapping[str, Address]:
@@ -129,6 +130,7 @@ class SlurmSubmitter(SupervisedSubmitter):
             uid=account.entry.pw_uid,
             state_folder=self.settings.state_folder,
             is_script=bool(launch.batch),
+            has_time_limit=bool(launch.time_limit),
             tasks={node: [task.member.name for task in tasks] for node, tasks in by_node.items()},
             hosts={node: self._host(node) for node in by_node},
         )
@@ -142,6 +144,8 @@ class SlurmSubmitter(SupervisedSubmitter):
             for node, tasks in by_node.items():
                 content = orders.first_orders(requests, tasks, self._ports_of(launch.gang), self.settings)
                 folder.write(file_names.orders(node), content=content)
+                # Room for a report, in case the owner's quota is used up.
+                folder.write(node, file_names.REPORT, content=" " * file_names.REPORT_BYTES * len(tasks))
             record.save(self._attempts / record.key)
         except BaseException:
             folder.remove()
@@ -152,7 +156,7 @@ class SlurmSubmitter(SupervisedSubmitter):
         # Owners read the files through their links, so only this folder keeps them private.
         Path(record.state_folder, "uploads").mkdir(mode=0o700, exist_ok=True)
         with record.folder.opened() as folder:
-            self._upload_cache.link(code, folder / file_names.CODE).chmod(0o644)
+            self._upload_cache.link(code, folder / file_names.CODE)
 
     def _submit(self, launch: Launch, record: AttemptRecord) -> None:
         by_node = orders.nodes_of(launch)
@@ -205,9 +209,13 @@ class SlurmSubmitter(SupervisedSubmitter):
                 raise Unreachable(f"{folder} has lost its content. Is it mounted?")
         if records:
             listed = self._controller.jobs()
+            ending = (job.node_list for job in listed.by_id.values() if job.state == "COMPLETING")
+            clearing = {node for node_list in ending for node in host_names(node_list)}
             for record in records:
                 is_stopped = (self._stops / record.key).exists()
-                status = AttemptStatus(record, self._jobs_of(record, listed), listed.asked_at, is_stopped)
+                status = AttemptStatus(
+                    record, self._jobs_of(record, listed), listed.asked_at, is_stopped, clearing
+                )
                 found[record.key] = status.tasks(self.settings.node_timeout)
         tasks = (task for observation in found.values() for task in observation.values())
         self._is_starting = any(not (task.started_at or task.exit or task.delay) for task in tasks)
@@ -224,17 +232,22 @@ class SlurmSubmitter(SupervisedSubmitter):
         self._wake_pipe.wake()
         if not (record := self._record(key)):
             return
-        is_overdue = time.time() > atomic_files.read(stop_file) + _OVERDUE_SECONDS
+        # First, since a shared folder that hangs may be why the agents have not stopped.
+        if time.time() > atomic_files.read(stop_file) + _OVERDUE_SECONDS:
+            self._cancel(record, running_too=True)
         try:
             record.folder.mark(f"{file_names.STOP}{float(grace)}")
         except OSError:
             # The shared folder is full, say. Only Slurm can stop the job now, with a grace of its own.
-            is_overdue = True
-        if is_overdue or record.is_script or not all(AgentReport.read(record, node) for node in record.tasks):
-            jobs = (job for jobs in self._jobs_of(record, self._controller.jobs()).values() for job in jobs)
-            wanted = (job for job in jobs if is_waiting(job) or (is_overdue and not has_ended(job)))
-            if ids := {job.id for job in wanted if job.state != "COMPLETING"}:
-                job_commands.cancel(self.settings, record.account, ids)
+            self._cancel(record, running_too=True)
+        if record.is_script or not all(AgentReport.read(record, node) for node in record.tasks):
+            self._cancel(record, running_too=False)
+
+    def _cancel(self, record: AttemptRecord, *, running_too: bool) -> None:
+        jobs = (job for jobs in self._jobs_of(record, self._controller.jobs()).values() for job in jobs)
+        wanted = (job for job in jobs if is_waiting(job) or (running_too and not has_ended(job)))
+        if ids := {job.id for job in wanted if job.state != "COMPLETING"}:
+            job_commands.cancel(self.settings, record.account, ids)
 
     def extend_time_limit(self, key: str, time_limit: float | None) -> None:
         if record := self._record(key):

@@ -1,7 +1,7 @@
 """Works out how an attempt's tasks stand, from their nodes' reports and from Slurm's list of jobs."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -16,6 +16,8 @@ from muster.submitters.slurm.node import file_names
 
 PENDING_SECONDS = 15
 """How long a job may wait in Slurm for a reason. It allows for the end of the job that had its room."""
+# `muster doctor` checks that the clocks agree this well.
+_CLOCK_SECONDS = 2
 _NO_REASON = ("", "None", "Prolog", "Cleaning")
 _ENDED = (
     *("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "PREEMPTED"),
@@ -35,6 +37,9 @@ class AgentReport(BaseModel):
     is_first: bool
     """It is the node on which Slurm started the job."""
     is_over: bool
+    ending_at: float | None = None
+    """When it began to stop its tasks without an order, as Slurm was ending its job or was about to."""
+    is_out_of_time: bool = False
     tasks: dict[str, TaskReport]
 
     @classmethod
@@ -94,10 +99,20 @@ class AttemptStatus:
     """Ask Slurm before making this. An agent's last report is then there for each job that has ended."""
 
     def __init__(
-        self, record: AttemptRecord, jobs: Mapping[str, Sequence[SlurmJob]], asked_at: float, is_stopped: bool
+        self,
+        record: AttemptRecord,
+        jobs: Mapping[str, Sequence[SlurmJob]],
+        asked_at: float,
+        is_stopped: bool,
+        clearing: Set[str] = frozenset(),
     ) -> None:
-        """`jobs` are by node."""
-        self._record, self._asked_at, self._is_stopped = record, asked_at, is_stopped
+        """`jobs` are by node. The `clearing` nodes have a job that is ending, as while its epilog runs."""
+        self._record, self._asked_at, self._is_stopped, self._clearing = (
+            record,
+            asked_at,
+            is_stopped,
+            clearing,
+        )
         self._nodes = [self._node(name, jobs[name]) for name in record.tasks]
 
     def _node(self, name: str, jobs: Sequence[SlurmJob]) -> _Node:
@@ -114,21 +129,21 @@ class AttemptStatus:
         if self._record.is_script:
             return self._of_script()
         found = {name: report for node in self._nodes for name, report in self._tasks_on(node)}
-        # A task often fails because a peer was stopped or lost. Its exit waits until that would be known.
-        is_unclear = any(report.exit is _UNEXPLAINED for report in found.values())
+        # A task often ends, even with 0, because a peer was stopped or lost. Its exit waits for that news.
+        is_unclear = not self._is_stopped and any(
+            node.report and node.report.ending_at and not node.has_ended for node in self._nodes
+        )
         for name, report in found.items():
             if (end := report.exit) and (
                 end is _UNEXPLAINED
-                or (
-                    end.code and end.cause == Cause.EXITED and (is_unclear or self._awaits(end, node_timeout))
-                )
+                or (end.cause == Cause.EXITED and (is_unclear or self._awaits(end, node_timeout)))
             ):
                 found[name] = replace(report, exit=None, gone=False)
         return found
 
     def _awaits(self, end: Exit, node_timeout: float) -> bool:
         """Whether a node that should be running has been silent since before this exit."""
-        running = (node.report for node in self._nodes if not node.has_ended)
+        running = (node.report for node in self._nodes if not node.has_ended and len(self._nodes) > 1)
         silent = any(report and not report.is_over and report.at < end.at for report in running)
         return silent and not self._is_stopped and time.time() < end.at + 2 * node_timeout
 
@@ -156,10 +171,11 @@ class AttemptStatus:
             task = replace(task, exit=None)
         elif first.report and task.exit and first.state not in _BY_ITSELF:
             task = self._as_slurm_says(first, task)
-        has_failed = (
-            task.exit and task.exit.cause == Cause.EXITED and task.exit.code and not task.exit.message
-        )
-        if lost and (was_requeued or has_failed):
+        if task.exit and task.exit.cause == Cause.EXITED and not task.exit.message:
+            lost += [node.name for node in self._nodes if node.report and node.report.ending_at]
+        elif not was_requeued:
+            lost = []
+        if lost:
             task = self._ended(first, task, Cause.LOST, f"{lost[0]} stopped answering")
         # A job that Slurm has requeued still has to be cancelled there.
         task = replace(task, gone=first.has_ended and bool(task.exit))
@@ -172,7 +188,10 @@ class AttemptStatus:
         if self._is_stopped and (node.has_ended or task.exit):
             return ended(Cause.STOPPED, "")
         if job and not node.report and is_waiting(job) and job.reason not in _NO_REASON:
-            if self._asked_at > self._submitted_at(node) + PENDING_SECONDS:
+            if (
+                self._asked_at > self._submitted_at(node) + PENDING_SECONDS
+                and node.name not in self._clearing
+            ):
                 waited = format_duration(PENDING_SECONDS)
                 return ended(Cause.TURNED_AWAY, f"Slurm did not start it in {waited} ({job.reason})")
             return replace(task, delay=f"Slurm says {job.reason}")
@@ -181,9 +200,11 @@ class AttemptStatus:
         of_job = f"its Slurm job {job.id}" if job else "its Slurm job"
         if state == "CANCELLED":
             return ended(Cause.WITHDRAWN, f"someone cancelled {of_job}")
-        if state == "TIMEOUT" and self._record.ends_for_reservation:
-            return ended(Cause.LOST, "Slurm has reserved one of the job's nodes")
-        if state == "TIMEOUT":
+        if state == "TIMEOUT" or (node.report and node.report.is_out_of_time):
+            if self._record.ends_for_reservation:
+                return ended(Cause.LOST, "Slurm has reserved one of the job's nodes")
+            if self._record.has_time_limit:
+                return ended(Cause.TIME_LIMIT, "")
             return ended(Cause.EXITED, "reached the longest time that its Slurm partition allows", 143)
         if state == "OUT_OF_MEMORY" and not task.exit:
             return ended(Cause.EXITED, "was killed by Slurm at its memory limit", 137)
@@ -198,6 +219,8 @@ class AttemptStatus:
     ) -> TaskReport:
         # Dated early, since the exits that it has caused must not decide the attempt.
         at = task.exit.at if task.exit else node.report.at if node.report else self._submitted_at(node)
+        if cause != Cause.STOPPED:
+            at = min(at, (node.report and node.report.ending_at) or at) - _CLOCK_SECONDS
         return replace(task, exit=Exit(cause=cause, at=at, code=code, message=message), gone=node.has_ended)
 
     def _submitted_at(self, node: _Node) -> float:

@@ -75,15 +75,16 @@ class LogSpool:
 
     def write(self, data: bytes) -> bool:
         """False if some is lost. It never raises: a full disk costs some of the log, and not the job."""
-        is_whole = True
-        room = max(self._limit // _SEGMENTS_PER_LIMIT, 1)
+        room, end = max(self._limit // _SEGMENTS_PER_LIMIT, 1), self._end + len(data)
         while data:
             piece = data[: self._start + room - self._end]
             data, path = data[len(piece) :], self._folder / f"{self._start}{_SUFFIX}"
-            self._end += len(piece)
             try:
-                with path.open("ab") as file:
+                with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+                    # The file may have a part of this piece already, from a write that failed.
+                    file.seek(self._end - self._start)
                     file.write(piece)
+                self._end += len(piece)
                 if self._end - self._start == room:
                     self._start = self._end
                     self._drop_middle()
@@ -91,8 +92,9 @@ class LogSpool:
                 with suppress(OSError):
                     if not path.stat().st_size:
                         path.unlink()
-                self._start, is_whole = self._end, False
-        return is_whole
+                self._start = self._end = end
+                return False
+        return True
 
     def _drop_middle(self) -> None:
         half = self._limit // 2

@@ -22,6 +22,8 @@ class UploadCache:
             with self._lock, suppress(FileExistsError):
                 if not (shared := self._folder / f"{code.name}.tar").exists():
                     atomic_files.store(shared, code.read())
+                # On a Slurm cluster the owner reads it. Only the folders keep it private.
+                shared.chmod(0o644)
                 path.hardlink_to(shared)
         return path
 

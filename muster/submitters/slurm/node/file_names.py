@@ -15,6 +15,8 @@ READY = "ready "
 
 REPORT = "report.json"
 """In a node's folder: the state of its tasks."""
+REPORT_BYTES = 2048
+"""For each task. A report is padded to this, so that a full disk has room for the next."""
 AGENT_OUTPUT = "agent.txt"
 """In a node's folder: what its Slurm job has printed, which is nothing unless the agent fails."""
 

@@ -20,16 +20,20 @@ from muster.submitters.slurm.node.tasks import NodeTasks
 _POLL_SECONDS = 0.25
 _SERVICES_RESTART_SECONDS = 10
 _OTHER_AGENTS_SECONDS = 10
+_BEFORE_SLURMS_LIMIT = 15
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
 class Agent:
-    def __init__(self, shared: Path, node: str, orders: dict[str, Any], local: Path) -> None:
+    def __init__(self, shared: Path, node: str, orders: dict[str, Any], local: Path, seconds: float) -> None:
+        """`seconds` is the Slurm job's own time limit."""
         self._shared, self._node, self._orders, self._local = shared, node, orders, local
         self._wake_pipe = WakePipe(local / "wake")
         self._tasks = NodeTasks(local, orders, self._wake_pipe.path)
         self._reporter = Reporter(shared / node, local, orders)
         self._began, self._is_released = time.monotonic(), len(orders["nodes"]) == 1
+        # Slurm would give the tasks only its KillWait.
+        self._stop_at = self._began + max(seconds - orders["grace"] - _BEFORE_SLURMS_LIMIT, seconds / 2)
         self._other_agents: subprocess.Popen[bytes] | None = None
         self._services: subprocess.Popen[bytes] | None = None
         self._services_due, self._ended = 0.0, set[str]()
@@ -37,7 +41,7 @@ class Agent:
     def run(self) -> None:
         self._wake_pipe.wait(0)
         if self._tasks.runs_script and (others := [n for n in self._orders["nodes"] if n != self._node]):
-            command = [*agent_command(f"{__package__}.main"), str(self._shared)]
+            command = [*agent_command(f"{__package__}.main"), str(self._shared), "inf"]
             self._other_agents = srun_on_nodes(others, command, os.environ["PATH"])
         # A stop that came while the job waited in Slurm has to be seen before any task starts.
         self._obey(self._names())
@@ -47,6 +51,8 @@ class Agent:
             if names is not None and not self._is_released:
                 self._pass_barrier(names)
             self._read_signals()
+            if time.monotonic() >= self._stop_at:
+                self._stop_for_slurm(is_out_of_time=True)
             records = self._tasks.records()
             self._ended = {name for name, record in records.items() if record.exit}
             is_over = self._tasks.are_over(records)
@@ -99,7 +105,12 @@ class Agent:
         while received := signal.sigtimedwait(_SIGNALS, 0):
             # Only root's counts: Slurm is ending the job, or the machine shuts down. `pkill python` does not.
             if received.si_signo == signal.SIGTERM and not received.si_uid:
-                self._tasks.stop_for_slurm(self._ended)
+                self._stop_for_slurm(is_out_of_time=False)
+
+    def _stop_for_slurm(self, *, is_out_of_time: bool) -> None:
+        if not self._tasks.is_stopping and self._ended != self._orders["tasks"].keys():
+            self._reporter.note_ending(is_out_of_time=is_out_of_time)
+        self._tasks.stop_for_slurm(self._ended)
 
     def _end_other_agents(self) -> None:
         """Their last reports show the server that no node of a failed script was lost."""
@@ -153,7 +164,7 @@ def main() -> None:
     # Listing the folder first makes NFS look again.
     if file_names.orders(node) in os.listdir(shared) and (orders := _take(shared / file_names.orders(node))):  # noqa: PTH208
         with local_folder.new() as local:
-            Agent(shared, node, orders, local).run()
+            Agent(shared, node, orders, local, float(sys.argv[2])).run()
 
 
 if __name__ == "__main__":

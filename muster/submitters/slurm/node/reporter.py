@@ -3,6 +3,7 @@
 Tasks write to the node's own disk, so they go on while the shared folder is full or does not answer.
 """
 
+import json
 import os
 import time
 from collections import defaultdict
@@ -17,7 +18,7 @@ from muster.submitters.outcomes import Cause
 from muster.submitters.slurm.node import file_names
 
 # In a gang on several nodes, a report is written at least this often, as a sign that its node is alive.
-_HEARTBEAT_SECONDS = 2
+_HEARTBEAT_SECONDS = 1
 _PAGE_BYTES, _PAGES_AT_A_TIME = 1024 * 1024, 16
 
 
@@ -33,6 +34,11 @@ class Reporter:
         self._copied = defaultdict[str, int](int)
         self._sent: dict[str, Any] = {}
         self._sent_at, self._is_wanted = 0.0, True
+        self._ending: dict[str, object] = {}
+
+    def note_ending(self, *, is_out_of_time: bool) -> None:
+        """The tasks are being stopped, and not because Muster has asked."""
+        self._ending = self._ending or {"ending_at": time.time(), "is_out_of_time": is_out_of_time}
 
     def give_up(self) -> None:
         self._is_wanted = False
@@ -63,16 +69,29 @@ class Reporter:
                 "progress_at": record.progress_at,
             }
         report = {"job": os.environ["SLURM_JOB_ID"], "is_first": "SLURM_STEP_ID" not in os.environ}
-        content = report | {"is_over": is_over, "tasks": tasks}
+        content = report | self._ending | {"is_over": is_over, "tasks": tasks}
         is_due = len(self._orders["nodes"]) > 1 and time.monotonic() >= self._sent_at + _HEARTBEAT_SECONDS
         if content != self._sent or is_due:
             try:
-                path = self._folder / file_names.REPORT
-                atomic_files.replace(path, content | {"at": time.time()}, durable=is_over)
+                self._write(content | {"at": time.time()})
             except OSError:
                 return False
             self._sent, self._sent_at = content, time.monotonic()
         return is_over
+
+    def _write(self, content: dict[str, Any]) -> None:
+        path, tasks = self._folder / file_names.REPORT, content["tasks"]
+        try:
+            padding = {"padding": " " * file_names.REPORT_BYTES * len(tasks)}
+            atomic_files.replace(path, content | padding, durable=content["is_over"])
+        except OSError as error:
+            if error.errno not in atomic_files.DISK_FULL:
+                raise
+            short = {name: _shortened(task) for name, task in tasks.items()}
+            with path.open("r+b") as file:
+                file.write(
+                    json.dumps(content | {"tasks": short}).encode().ljust(os.fstat(file.fileno()).st_size)
+                )
 
     def _copy_log(self, name: str) -> bool:
         """True if nothing is left to copy."""
@@ -91,3 +110,8 @@ class Reporter:
                 return False
             self._copied[name] = start + len(data)
         return False
+
+
+def _shortened(task: dict[str, Any]) -> dict[str, Any]:
+    end = task["exit"] and task["exit"] | {"last_output": task["exit"]["last_output"][-150:]}
+    return task | {"exit": end, "left_running": ()}
