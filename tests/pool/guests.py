@@ -108,5 +108,7 @@ class Guest:
 
     def reboot(self):
         boot = self.wait_for_boot()
-        self.sh("sync; systemd-run --on-active=1 systemctl reboot --force --force")
+        self.sh(
+            "sync; systemd-run --on-active=1 --timer-property=AccuracySec=1 systemctl reboot --force --force"
+        )
         self.wait_for_boot(after=boot)

@@ -52,7 +52,7 @@ def test_the_machines_agree_and_keep_their_own_files(lab):
     assert abs(float(box3.sh("date +%s")) - time.time()) < 60
     exported = set(re.findall(r"(\S+)\(", box1.sh("exportfs -s")))
     assert exported == {box2.address, box3.address}
-    lab.sh("sudo -Hu muster muster doctor", "root")
+    lab.sh("sudo -Hu muster muster doctor --data /var/lib/muster", "root")
 
 
 def test_the_workstations_jobs_keep_their_logs_and_outputs_and_can_be_rerun(lab):
@@ -139,9 +139,9 @@ def test_jobs_survive_a_new_machine_a_new_person_and_an_upgrade(lab):
 
 
 def test_a_node_that_reboots_comes_back_with_its_gpus_and_its_job_runs_again(lab):
-    job = lab.start("--gpu 2", f"[ -e rebooted ] || sleep 9000; {OPEN_CARDS}")
+    job = lab.start("--gpu 1 --gpu-model A100", f"[ -e rebooted ] || sleep 9000; {OPEN_CARDS}")
     lab.sh("touch rebooted")
     lab.boxes[1].reboot()
     patiently(lambda: lab.job(job)["state"] in ("succeeded", "failed"))
     assert [attempt["outcome"] for attempt in lab.job(job)["attempts"]] == ["node_lost", "succeeded"]
-    assert "opens-0\nopens-1\n" in lab.sh(f"muster logs {job}")
+    assert "opens-0\n" in lab.sh(f"muster logs {job}")
