@@ -23,7 +23,13 @@ _NOT_DATA = (_LOCK, RESTORING, "lost+found")
 
 
 def chosen_folder() -> Path:
-    return Path(os.environ.get("MUSTER_DATA") or user_data_path("muster")).expanduser().resolve()
+    return Path(os.environ.get("MUSTER_DATA") or _default_folder()).expanduser().resolve()
+
+
+def _default_folder() -> Path:
+    """The systemd service keeps its data in its account's home, and `muster doctor` has to find it there."""
+    usual, home = user_data_path("muster"), Path(os.path.expanduser("~"))  # noqa: PTH111
+    return home if os.access(home / DATABASE, os.F_OK) and not os.access(usual / DATABASE, os.F_OK) else usual
 
 
 @contextmanager

@@ -52,7 +52,7 @@ def test_the_machines_agree_and_keep_their_own_files(lab):
     assert abs(float(box3.sh("date +%s")) - time.time()) < 60
     exported = set(re.findall(r"(\S+)\(", box1.sh("exportfs -s")))
     assert exported == {box2.address, box3.address}
-    lab.sh("sudo -Hu muster muster doctor --data /var/lib/muster", "root")
+    lab.sh("sudo -Hu muster muster doctor", "root")
 
 
 def test_the_workstations_jobs_keep_their_logs_and_outputs_and_can_be_rerun(lab):

@@ -107,12 +107,8 @@ class AttemptStatus:
         clearing: Set[str] = frozenset(),
     ) -> None:
         """`jobs` are by node. The `clearing` nodes have a job that is ending, as while its epilog runs."""
-        self._record, self._asked_at, self._is_stopped, self._clearing = (
-            record,
-            asked_at,
-            is_stopped,
-            clearing,
-        )
+        self._record, self._asked_at = record, asked_at
+        self._is_stopped, self._clearing = is_stopped, clearing
         self._nodes = [self._node(name, jobs[name]) for name in record.tasks]
 
     def _node(self, name: str, jobs: Sequence[SlurmJob]) -> _Node:
