@@ -53,6 +53,15 @@ def test_a_submit_whose_answer_is_lost_runs_once_and_leaves_no_job(cluster, slur
     slurm.wait_until_idle()
 
 
+def test_a_stop_spares_a_later_job_that_has_been_given_the_same_id(cluster, slurm, monkeypatch):
+    other = slurm.submit("--hold", "--wrap=true", account="ada")
+    monkeypatch.setattr(job_commands, "submit", lambda *_: str(other))
+    key = (harness := cluster()).start("true").gang.key
+    harness.submitter.stop(key, 0)
+    harness.until_gone(key)
+    assert slurm.queue("%i %T") == [[str(other), "PENDING"]]
+
+
 def test_an_option_that_slurm_refuses_fails_the_job_in_slurms_words(cluster):
     with pytest.raises(Refused, match="unrecognized option '--no-such'"):
         cluster(sbatch_options="--no-such").start("true")

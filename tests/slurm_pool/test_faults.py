@@ -2,10 +2,11 @@
 
 import signal
 import sys
+from contextlib import suppress
 
 import pytest
 
-from tests.slurm_pool.cluster import NODES, SERVER
+from tests.slurm_pool.cluster import NODES, SERVER, SLURM_STATE
 from tests.slurm_pool.user_checks import ended, leftovers, outcomes, printed
 from tests.support.documents import job, until
 from tests.support.wait import eventually
@@ -30,6 +31,12 @@ def assert_finishes_undisturbed(lab, project, gang):
     assert [printed(lab, gang.id, "finished", task) for task in TASKS] == ["started\nfinished\n"] * 2
 
 
+def saved_jobs():
+    with suppress(FileNotFoundError):
+        return (SLURM_STATE / "job_state").read_bytes()
+    return b""
+
+
 def cluster_state(lab):
     return lab.server.client.clusters()[0].state
 
@@ -37,6 +44,9 @@ def cluster_state(lab):
 def test_a_gang_outlives_a_crash_of_muster_of_slurmctld_and_of_each_slurmd(lab, slurm, project):
     gang = running_gang(lab, project)
     before = sorted(slurm.queue())
+    # Slurm saves its state up to five seconds late. After an earlier crash, it kills the jobs itself.
+    marks = [mark.encode() for [mark] in slurm.queue("%k")]
+    eventually(lambda: all(mark in saved_jobs() for mark in marks))
     lab.server.stop(signal.SIGKILL)
     lab.server.start()
     slurm.restart_daemon(SERVER, signal.SIGKILL)

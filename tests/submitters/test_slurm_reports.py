@@ -76,6 +76,11 @@ def test_a_job_that_waits_in_slurm_is_turned_away_but_holds_its_room(gang):
     assert gang.causes("PENDING", reason="None") == [None, None]
 
 
+def test_a_job_that_slurm_drops_by_itself_is_not_cancelled(gang):
+    gang.report("a")
+    assert gang.causes("CANCELLED") == [Cause.LOST, Cause.TURNED_AWAY]
+
+
 def test_an_agent_that_fails_gives_its_last_words(gang):
     (gang.record.folder.path / "a/agent.txt").write_text("Traceback\nport 20001 cannot be used\n")
     assert gang.tasks("FAILED")["w-0"].exit.message.endswith(

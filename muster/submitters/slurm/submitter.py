@@ -83,7 +83,7 @@ class SlurmSubmitter(SupervisedSubmitter):
         return admission.tailor(spec, account, self.settings, self._controller, notes)
 
     def nodes(self) -> Sequence[NodeReport]:
-        ids = {job_id for record in self._records() for job_id in record.job_ids.values()}
+        ids = {job_id for record in self._records() if record.is_script for job_id in record.job_ids.values()}
         return node_reports(self._controller, lambda job: job.id in ids or self._is_marked(job))
 
     def _is_marked(self, job: SlurmJob) -> bool:
@@ -285,7 +285,7 @@ class SlurmSubmitter(SupervisedSubmitter):
         return f"{self._mark}{record.key}{'' if record.is_script else f':{node}'}"
 
     def _jobs_of(self, record: AttemptRecord, listed: JobList) -> dict[str, list[SlurmJob]]:
-        """By node. A script may change its job's comment, and a job's id is unknown if sbatch timed out."""
+        """By node, found by their comments: a controller that has crashed may give an id out again."""
         indexed, by_comment = self._by_comment
         if indexed is not listed:
             by_comment = {}
@@ -294,9 +294,12 @@ class SlurmSubmitter(SupervisedSubmitter):
             self._by_comment = listed, by_comment
         found = {}
         for node in record.tasks:
-            by_id = listed.by_id.get(record.job_ids.get(node, ""))
-            jobs = [by_id, *by_comment.get(self._comment(record, node), ())]
-            found[node] = [job for job in jobs if job and job.uid == record.uid]
+            jobs = by_comment.get(self._comment(record, node), [])
+            # A script may change its job's comment.
+            same_id = listed.by_id.get(record.job_ids.get(node, "")) if record.is_script else None
+            if same_id and not same_id.comment.startswith(self._mark):
+                jobs = [same_id]
+            found[node] = [job for job in jobs if job.uid == record.uid]
         return found
 
 

@@ -194,7 +194,8 @@ class AttemptStatus:
         if not node.has_ended:
             return replace(task, exit=_UNEXPLAINED, gone=False) if task.exit else task
         of_job = f"its Slurm job {job.id}" if job else "its Slurm job"
-        if state == "CANCELLED":
+        # Slurm also gives that state to jobs that it drops by itself. Only scancel sends SIGTERM first.
+        if state == "CANCELLED" and (task.exit or (node.report and node.report.ending_at)):
             return ended(Cause.WITHDRAWN, f"someone cancelled {of_job}")
         if state == "TIMEOUT" or (node.report and node.report.is_out_of_time):
             if self._record.ends_for_reservation:
