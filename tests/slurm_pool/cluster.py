@@ -49,7 +49,8 @@ GresTypes=gpu
 ReturnToService=2
 SlurmdTimeout=10
 MessageTimeout=4
-MinJobAge=2
+# Above KillWait, or a cancelled job could be forgotten before anyone has seen how it ended.
+MinJobAge=12
 KillWait=5
 PartitionName={PARTITION} Nodes=ALL Default=YES
 """
