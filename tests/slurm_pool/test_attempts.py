@@ -30,7 +30,8 @@ def cluster(tmp_path, slurm, slurm_settings):
 def test_a_task_keeps_its_room_for_as_long_as_slurm_does(cluster):
     harness = cluster()
     # The agent's own files are not among those that a task would clear away.
-    key = harness.start("[ $MUSTER_INDEX = 0 ] || sleep 600; find /tmp/* -prune -user ada", 2).gang.key
+    visible = "find /tmp -maxdepth 1 ! -name '.*' -user ada"
+    key = harness.start(f"[ $MUSTER_INDEX = 0 ] || sleep 600; {visible}", 2).gang.key
     first, second = harness.until(key, lambda tasks: tasks["w-0"].gone_at).values()
     assert (first.exit.code, first.gone, second.exit) == (0, False, None)
     assert harness.log(key) == ""
