@@ -199,10 +199,10 @@ def test_slurm_allocates_just_what_muster_reserves(slurm, counted):
             "node2": {"fpga": ["1"]},
             "node3": {"gpu": ["t4:0", "t4:1", "a100:1"]},
         }
-        for name, node in nodes.items():
+        for name in nodes:
             for role, size in sizes.items():
                 options = [f"--cpus-per-task={size['cpu'] // 1000}", f"--mem={size['memory'] // MIB}"]
-                options += [f"--gres={gres_option(node, devices[name])}"] * (role == "usual")
+                options += [f"--gres={gres_option(devices[name])}"] * (role == "usual")
                 slurm.submit(f"--nodelist={name}", *options, SLEEP, account="ada")
         all_run(slurm)
         found = reports()

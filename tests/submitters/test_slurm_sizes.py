@@ -126,9 +126,9 @@ def test_devices_keep_their_types_in_the_gres_option():
     assert is_mig(mig.model)
     assert model_matches("3g.20gb", mig.model)
     assert not model_matches("A100", mig.model)
-    option = gres_option(one, {"gpu": [device.address for device in devices], "fpga": ["0", "1"]})
+    option = gres_option({"gpu": [device.address for device in devices], "fpga": ["0", "1"]})
     assert option == "fpga:2,gpu:nvidia_a100-sxm4-40gb:2,gpu:nvidia_a100_3g.20gb:1"
-    assert (gres_option(one, {"gpu": []}), gpu_type(report(node(gpus={"": 1})).devices[0].address)) == (
+    assert (gres_option({"gpu": []}), gpu_type(report(node(gpus={"": 1})).devices[0].address)) == (
         "",
         "",
     )

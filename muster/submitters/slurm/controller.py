@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import pairwise
 from math import inf
 from typing import Generic, NamedTuple, TypeVar
@@ -49,6 +50,13 @@ class SlurmJob:
 class JobList:
     asked_at: float
     by_id: Mapping[str, SlurmJob]
+
+    @cached_property
+    def by_comment(self) -> Mapping[str, list[SlurmJob]]:
+        found: dict[str, list[SlurmJob]] = {}
+        for job in self.by_id.values():
+            found.setdefault(job.comment, []).append(job)
+        return found
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -40,7 +40,7 @@ def job_options(
     # To Slurm, no memory at all means all of the node's.
     memory = sum(max(ceil(size.get(MEMORY, 0) / MIB), LEAST_MEBIBYTES) for size in sizes)
     options = [f"--nodelist={','.join(tasks)}", f"--nodes={len(tasks)}", f"--mem={memory}M"]
-    if len(asked := {gres_option(nodes[node], _devices(given)) for node, given in tasks.items()}) > 1:
+    if len(asked := {gres_option(_devices(given)) for given in tasks.values()}) > 1:
         # One job has one --gres. The nodes differ in their models, so the script has named none.
         asked = {",".join(f"{kind}:{len(all)}" for kind, all in _devices(launch.tasks[:1]).items() if all)}
     # Muster counts CPUs by the node, so Slurm must not insist on those beside the GPUs.

@@ -104,7 +104,7 @@ def gpu_type(address: str) -> str:
     return address.rpartition(":")[0]
 
 
-def gres_option(node: SlurmNode, devices: Mapping[str, Sequence[str]]) -> str:
+def gres_option(devices: Mapping[str, Sequence[str]]) -> str:
     """The value of --gres that gets devices of the same types as these."""
     counts = Counter((kind, gpu_type(address)) for kind in devices for address in devices[kind])
     return ",".join(":".join(filter(None, (*gres, str(count)))) for gres, count in sorted(counts.items()))

@@ -35,6 +35,7 @@ from muster.submitters.protocol import (
 )
 from muster.submitters.slurm import admission, doctor_checks, job_commands, orders, readings, streams
 from muster.submitters.slurm.attempt_records import AttemptRecord, locked
+from muster.submitters.slurm.config_checks import what_holds
 from muster.submitters.slurm.controller import Controller, JobList, SlurmJob
 from muster.submitters.slurm.node import file_names
 from muster.submitters.slurm.nodes import node_reports
@@ -60,7 +61,6 @@ class SlurmSubmitter(SupervisedSubmitter):
         self._upload_cache = UploadCache(Path(settings.state_folder, "uploads", "files"))
         self._mark = f"muster:{context.fingerprint(settings.name)}:"
         self._is_starting = False
-        self._by_comment: tuple[JobList | None, dict[str, list[SlurmJob]]] = None, {}
 
     @classmethod
     def diagnose(cls, settings: SlurmSettings, context: Context, origins: Sequence[Origin]) -> list[Finding]:
@@ -74,8 +74,8 @@ class SlurmSubmitter(SupervisedSubmitter):
         if sum(role.replicas for role in spec.largest().roles.values() if role.resources.get(GPU)) > 1:
             return False
         with suppress(Unreachable):
-            config = self._controller.config()
-            return config.get("ConstrainDevices") == "yes" and "cgroup" in config.get("TaskPlugin", "")
+            findings = what_holds(self._controller.config())
+            return any((finding.name, finding.status) == ("devices", "ok") for finding in findings)
         return False
 
     def tailor(self, spec: JobSpec, origin: Origin) -> Tailoring:
@@ -141,8 +141,9 @@ class SlurmSubmitter(SupervisedSubmitter):
                 self._link_code(launch.code, record)
             code = str(folder.path / file_names.CODE) if launch.code else ""
             requests = self._task_requests(launch, secrets, code, on_one_machine=False)
+            ports = self._ports_of(launch.gang)
             for node, tasks in by_node.items():
-                content = orders.first_orders(requests, tasks, self._ports_of(launch.gang), self.settings)
+                content = orders.first_orders(requests, tasks, ports, self.settings)
                 folder.write(file_names.orders(node), content=content)
                 # Room for a report, in case the owner's quota is used up.
                 folder.write(node, file_names.REPORT, content=" " * file_names.REPORT_BYTES * len(tasks))
@@ -286,15 +287,9 @@ class SlurmSubmitter(SupervisedSubmitter):
 
     def _jobs_of(self, record: AttemptRecord, listed: JobList) -> dict[str, list[SlurmJob]]:
         """By node, found by their comments: a controller that has crashed may give an id out again."""
-        indexed, by_comment = self._by_comment
-        if indexed is not listed:
-            by_comment = {}
-            for one in listed.by_id.values():
-                by_comment.setdefault(one.comment, []).append(one)
-            self._by_comment = listed, by_comment
         found = {}
         for node in record.tasks:
-            jobs = by_comment.get(self._comment(record, node), [])
+            jobs = listed.by_comment.get(self._comment(record, node), [])
             # A script may change its job's comment.
             same_id = listed.by_id.get(record.job_ids.get(node, "")) if record.is_script else None
             if same_id and not same_id.comment.startswith(self._mark):

@@ -13,11 +13,10 @@ from muster.submitters.protocol import Observation, TaskReport
 from muster.submitters.slurm.attempt_records import AttemptRecord
 from muster.submitters.slurm.controller import SlurmJob
 from muster.submitters.slurm.node import file_names
+from muster.submitters.slurm.node_checks import CLOCK_SECONDS
 
 PENDING_SECONDS = 15
 """How long a job may wait in Slurm for a reason. It allows for the end of the job that had its room."""
-# `muster doctor` checks that the clocks agree this well.
-_CLOCK_SECONDS = 2
 _NO_REASON = ("", "None", "Prolog", "Cleaning")
 _ENDED = (
     *("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "PREEMPTED"),
@@ -217,7 +216,7 @@ class AttemptStatus:
         # Dated early, since the exits that it has caused must not decide the attempt.
         at = task.exit.at if task.exit else node.report.at if node.report else self._submitted_at(node)
         if cause != Cause.STOPPED:
-            at = min(at, (node.report and node.report.ending_at) or at) - _CLOCK_SECONDS
+            at = min(at, (node.report and node.report.ending_at) or at) - CLOCK_SECONDS
         return replace(task, exit=Exit(cause=cause, at=at, code=code, message=message), gone=node.has_ended)
 
     def _submitted_at(self, node: _Node) -> float:
