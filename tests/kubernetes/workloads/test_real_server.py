@@ -43,6 +43,8 @@ def test_workloads_wait_run_and_are_preempted_though_muster_is_killed_at_each_st
         server.request("PUT", "queue-tree/", json={"queues": queues}).raise_for_status()
         team.create(service("StatefulSet", "shards", 2, gated=False, command="echo shard; sleep 1000"))
         shards = eventually(lambda: job_named("shards", "running"), lambda: server.output)
+        # The job runs from its first pod on, and a StatefulSet makes the next only once that is ready.
+        eventually(lambda: len(team.running("shards")) == 2, lambda: server.output)
 
         disguise = {"metadata": {"labels": {names.OWNER: "x"}}}
         for path in (path_to(team.pods()[0]), f"{path_to(team.pods()[0])}/status"):
