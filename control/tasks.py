@@ -19,7 +19,7 @@ from control.admission import external_jobs
 from control.admission.job_classes import forget_unused_classes
 from control.admission.submit import forget_old_keys
 from control.disk import job_usage
-from control.execution import autoscaler, driver
+from control.execution import autoscaler, driver, orphans
 from control.execution.call_batches import due_attempts
 from control.maintenance import health, retention
 from control.queues import budget_notices, queue_file
@@ -75,7 +75,7 @@ def clean_up(cluster_id: int) -> None:
 
 @shared_task(name=bus.Work.CLEAR_ORPHANS.value)
 def clear_orphans(cluster_id: int) -> None:
-    single_flight(bus.Work.CLEAR_ORPHANS, cluster_id).run(lambda: driver.clear_orphans(cluster_id))
+    single_flight(bus.Work.CLEAR_ORPHANS, cluster_id).run(lambda: orphans.clear(cluster_id))
 
 
 @shared_task(name=bus.Work.PROVISION.value)

@@ -17,8 +17,6 @@ from django.db.models.functions import Coalesce
 from django.utils import timezone
 
 import bus
-from bus.batch_errors import logging_failure
-from clusters.models import Cluster
 from control.admission.grace_limits import grace_of
 from control.admission.job_classes import tailoring_of, update_class
 from control.backends.submitters import submitter_for
@@ -200,6 +198,8 @@ def _do_what_is_due(due: _DueAttempt, submitter: Submitter) -> _CallResult:
             return _CallResult(timezone.now() + RETRY_LOST, stop_sent_at=timezone.now())
         if due.has_unread_logs:
             return _CallResult()
+        if not attempt.job.finished_at:
+            submitter.keep_job(attempt.key)
         submitter.forget(attempt.key)
         _tidy(attempt, submitter)
         return _CallResult(cleaned=True)
@@ -279,19 +279,3 @@ def _handle_refusal(stale: Attempt, refusal: Refused | TurnedAway) -> None:
         opening = "The cluster refused to start it"
         attempts.decide(attempt, Outcome.FAILED, Move.FAIL, Reason(f"{opening}.", f"{opening}: {message}"))
     attempts.stop(attempt)
-
-
-def clear_orphans(cluster_id: int) -> None:
-    """Stop what runs on a back end under a key that no open attempt has, such as a launch that came late."""
-    cluster = Cluster.objects.get(pk=cluster_id)
-    submitter = submitter_for(cluster)
-    stopped = []
-    for key in cluster.orphans:
-        with logging_failure(f"Stopping the unknown attempt {key} on {cluster}"):
-            submitter.stop(key, 0)
-            stopped.append(key)
-    listing = submitter.observe() if stopped else {}
-    for key in stopped:
-        if all(task.gone for task in listing.get(key, {}).values()):
-            with logging_failure(f"Removing the unknown attempt {key} from {cluster}"):
-                submitter.forget(key)

@@ -16,6 +16,7 @@ from clusters.models import Cluster, ClusterState
 from control.admission import external_jobs
 from control.backends.submitters import submitter_for
 from control.execution import autoscaler
+from control.execution.orphans import needlessly_kept
 from control.leases import HeldLease, LeaseLost
 from control.monitoring import rebind
 from control.monitoring.changed_reports import ChangedReports
@@ -201,6 +202,8 @@ class Observer:
                 bus.nudge(bus.Work.PROVISION, self.cluster.pk)
             if arrivals is not None and external_jobs.has_changes(self.cluster, arrivals):
                 bus.nudge(bus.Work.TAKE_IN, self.cluster.pk)
+            if needlessly_kept(submitter):
+                bus.nudge(bus.Work.CLEAR_ORPHANS, self.cluster.pk)
         return (
             0
             if has_more

@@ -1,7 +1,7 @@
 """The API of a submitter: the plugin that runs Muster's tasks on one kind of back end.
 
 Start at `Submitter`, at the end of this file: it has the required core. The `...Capability` classes before it
-hold the optional parts, and the dataclasses are what the methods take and return.
+hold the optional parts. This module also exports all that the methods take and return.
 
 A submitter holds no policy, and keeps nothing only in memory. Its methods may be called from several threads
 and processes at once. Any exception but `Refused` and `TurnedAway` is taken to mean that the back end is
@@ -14,13 +14,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from muster.specs import pod_templates_without_kubernetes
 from muster.specs.clusters import ClusterSpec
 from muster.specs.job import JobSpec
 from muster.specs.launch import Address, Gang, Home, Launch, Port
-from muster.specs.node_rules import NodeRules, Taint
+from muster.specs.node_rules import NodeRules
 from muster.specs.quantities import Resources
 from muster.submitters.findings import Finding
 from muster.submitters.folder_sizes import FolderSize
@@ -28,8 +28,9 @@ from muster.submitters.key_value_store import MemoryNotes, Notes
 from muster.submitters.outcomes import Cause, Exit, Refused, TurnedAway, Unreachable
 from muster.submitters.outputs import OutputFolder, Outputs
 from muster.submitters.readings import DeviceReading, Readings, TaskReading
+from muster.submitters.reports import DeviceReport, Governed, LogPage, NodeReport, Observation, TaskReport
 from muster.submitters.streams import Caller, Command, TaskRun
-from muster.submitters.workloads import Workload, WorkloadJob, WorkloadRole
+from muster.submitters.workloads import WorkloadJob, WorkloadRole
 
 __all__ = [
     "STOP_KEPT_SECONDS",
@@ -146,92 +147,6 @@ class Demand:
     """Nodes that Muster would not use."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class DeviceReport:
-    kind: str
-    address: str
-    model: str = ""
-    declared: bool = False
-    external_user: str = ""
-
-
-@dataclass(frozen=True, kw_only=True)
-class NodeReport:
-    name: str
-    capacity: Resources
-    """CPU and memory. Devices are counted from `devices`."""
-    devices: Sequence[DeviceReport] = ()
-    labels: Mapping[str, str] = field(default_factory=dict)
-    up: bool = True
-    note: str = ""
-    """A fault that an admin should know of."""
-    cordoned: bool = False
-    """The back end has closed it to new tasks for now."""
-    taints: Sequence[Taint] = ()
-    external: Resources = field(default_factory=dict)
-    """The CPU and memory that work from outside Muster is using."""
-    enforcement: Sequence[Finding] = ()
-    """Which limits hold for its tasks, and how to get the others. The node's page shows them."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class TaskReport:
-    """The latest run of one task. Times are seconds since the epoch."""
-
-    run: int = 0
-    started_at: float | None = None
-    setting_up: bool = False
-    """It has started, but its own command waits for the launch's `setup`, here or on another machine."""
-    exit: Exit | None = None
-    gone: bool = False
-    """Nothing of it is left, so its resources are free. Only a task with an exit can be gone."""
-    gone_at: float | None = None
-    """When it became `gone`, if the back end knows."""
-    left_running: Sequence[str] = ()
-    """The commands that still ran after its own had exited, and were stopped. Complete once it is `gone`."""
-    log_end: str | None = field(default=None, compare=False)
-    """The cursor at the end of its log, if that is cheap to know. It saves calls to `logs`.
-
-    An empty string says that the task has printed nothing.
-    """
-    admitted: bool = False
-    """It is on its node, and waits only for the rest of its gang."""
-    delay: str = ""
-    """Why it has not started yet, in the back end's words."""
-    progress_at: float | None = None
-    """When its start last made progress, as in a pull. The cluster's `start_timeout` counts from then."""
-    peak_memory: int | None = None
-    """The most memory that it has used, if the back end knows more than its readings showed."""
-    chore: str = ""
-    """Names a change that the submitter has to make.
-
-    Muster calls `tend` whenever it changes and is not empty.
-    """
-    node: str = ""
-    """The task's node, if the back end `picks_nodes` and has picked one."""
-    pod: tuple[str, str] | None = None
-    """The name and uid of its pod, in a workload. Its `run` rises with each new pod."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class LogPage:
-    data: bytes
-    cursor: str
-    skipped: int = 0
-    """How many bytes were lost just before `data`."""
-
-
-Observation = Mapping[str, TaskReport]
-"""One attempt's tasks, by name. A task that has not reached the back end is left out."""
-
-
-class Governed(NamedTuple):
-    workloads: Mapping[str, Workload]
-    """By an id of the submitter's choice. It has one for each job that has not finished."""
-    attempts: Mapping[str, Observation]
-    """By key, with every task."""
-
-
 class AdmissionCapability:
     """Optional: check a job, and adapt it to the back end, when Muster accepts it."""
 
@@ -319,6 +234,20 @@ class TaskControlCapability:
 
         It never lowers the limit. A submitter that cannot raise a limit must not enforce one.
         """
+
+
+class KeptJobsCapability:
+    """Optional: keep something of a job on the back end between its attempts, such as its id there."""
+
+    def keep_job(self, key: str) -> None:
+        """Called before `forget`, if the attempt's job has not finished. Safe to repeat."""
+
+    def kept_jobs(self) -> Collection[int]:
+        """The ids of the jobs that it keeps something of. It must not block."""
+        return ()
+
+    def drop_job(self, job_id: int) -> None:
+        """Remove what it keeps of a job that has finished. It is repeated while `kept_jobs` has the job."""
 
 
 class MonitoringCapability:
@@ -455,6 +384,7 @@ class Submitter(
     AdmissionCapability,
     PlacementCapability,
     TaskControlCapability,
+    KeptJobsCapability,
     MonitoringCapability,
     JobFilesCapability,
     UserAccessCapability,

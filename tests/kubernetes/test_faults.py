@@ -7,7 +7,7 @@ import pytest
 
 from clusters.models import Node
 from control.backends.submitters import close_submitters
-from control.execution import driver
+from control.execution import orphans
 from control.execution.launch import render_launch
 from control.maintenance import health
 from control.maintenance.invariants import violations
@@ -152,7 +152,7 @@ def test_case_14_pods_that_come_after_a_cancel_never_run_and_are_removed(kube, l
     assert violations() == [
         f"The cluster kube has tasks under {launch.gang.key}, which belong to no open attempt."
     ]
-    eventually(lambda: driver.clear_orphans(kube.observers[0].cluster.pk) or not lab.pods())
+    eventually(lambda: orphans.clear(kube.observers[0].cluster.pk) or not lab.pods())
 
 
 def test_case_16_a_silent_watch_is_given_up_for_a_fresh_list(nodes, lab, relay, on_nodes, monkeypatch, calls):
@@ -262,7 +262,7 @@ def test_only_this_installations_orphans_are_removed(kube, nodes, lab, tmp_path)
     lab.foreign_pod(f"{lab.namespace}-a", name="bystander")
     same.until_started(stray)
     kube.observe()
-    eventually(lambda: driver.clear_orphans(kube.observers[0].cluster.pk) or len(lab.pods()) == 2)
+    eventually(lambda: orphans.clear(kube.observers[0].cluster.pk) or len(lab.pods()) == 2)
     assert {pod["metadata"]["name"] for pod in lab.pods()} == {"bystander", f"muster-{other_key}-w-0"}
     other.close()
 

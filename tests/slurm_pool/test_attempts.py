@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from muster.specs.errors import CannotRun
+from muster.specs.errors import CannotRun, Refusal
 from muster.specs.job import JobSpec
 from muster.submitters.contract import Harness
 from muster.submitters.protocol import Cause, Origin, Refused, TurnedAway, Unreachable
@@ -87,13 +87,23 @@ def test_a_reservation_next_week_holds_up_only_a_job_that_says_it_needs_longer(c
         harness.submitter.start(replace(harness.launch("true"), time_limit=8 * 86400), {})
 
 
-def test_the_grace_comes_before_the_partitions_longest_time(cluster, slurm, request):
-    slurm.output("scontrol", "update", "partition=muster", "maxtime=1")
+@pytest.mark.parametrize("of_partition", [True, False])
+def test_the_grace_comes_before_slurms_longest_time(cluster, slurm, request, of_partition):
+    slurm.output("scontrol", "update", "partition=muster", f"maxtime={1 if of_partition else 60}")
     request.addfinalizer(lambda: slurm.output("scontrol", "update", "partition=muster", "maxtime=unlimited"))
+    harness = cluster(sbatch_options="--time=1-0" if of_partition else "--time=1")
     script = "trap 'sleep 7; echo saved; exit' TERM; sleep 600 & wait"
-    end = (harness := cluster()).until_gone(key := harness.start(script, grace=600).gang.key)["w-0"].exit
+    end = harness.until_gone(key := harness.start(script, grace=600).gang.key)["w-0"].exit
     assert (end.code, harness.log(key)) == (143, "saved\n")
     assert "longest time" in end.message
+
+
+def test_a_time_among_the_options_is_the_longest_that_a_job_may_ask_for(cluster):
+    submitter = cluster(sbatch_options=["--qos=low", "--time=2-00:00:00"]).submitter
+    with pytest.raises(CannotRun, match="Slurm allows at most 2d"):
+        submitter.tailor(JobSpec.parse(one_task("true") | {"time_limit": "49h"}), Origin(account="ada"))
+    with pytest.raises(Refusal, match=r"sbatch_options: .*MINUTES"):
+        cluster(sbatch_options="--time=2d")
 
 
 def test_a_full_state_folder_hides_no_exit_and_loses_none_of_the_log(cluster, slurm, request):

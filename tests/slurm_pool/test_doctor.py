@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from muster.submitters.protocol import Finding, Origin
-from muster.submitters.slurm import node_checks
+from muster.submitters.slurm import doctor_checks, node_checks
 from muster.submitters.slurm.doctor_checks import diagnose
 from muster.submitters.slurm.settings import SlurmSettings
 from tests.slurm_pool.cluster import PEOPLE, settings
@@ -111,6 +111,17 @@ def test_busy_and_drained_nodes_are_named_and_their_jobs_cancelled(slurm, monkey
 
 
 @pytest.mark.slow
+def test_someones_own_job_that_waits_in_the_partition_is_named(slurm, monkeypatch):
+    monkeypatch.setattr(doctor_checks, "check_nodes", lambda *_: ())
+    whole_node = ("--nodelist=node1", "--gres=gpu:4", "--wrap=sleep 600")
+    slurm.submit("--hold", *whole_node, account="ada")
+    slurm.submit(*whole_node, account="ada")
+    waiting = slurm.submit(*whole_node, account="bob")
+    eventually(lambda: ["Resources"] in slurm.queue("%r"), slurm.queue)
+    [found] = (finding for finding in findings() if finding.name == "queue")
+    assert found.detail.endswith(f"others that wait in muster: {waiting} of bob.")
+
+
 def test_what_keeps_the_jobs_from_being_sent(slurm, monkeypatch):
     [refused] = troubles(findings(sbatch_options=["--constraint=none"]))
     assert refused.startswith("fault jobs: On node1, node2, node3, Slurm refuses a job.")

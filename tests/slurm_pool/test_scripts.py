@@ -2,12 +2,16 @@
 
 import os
 import shlex
+import signal
 import sys
 from pathlib import Path
 from textwrap import dedent
 
 import pytest
 
+from tests.slurm_pool.cluster import NODES
+from tests.slurm_pool.user_checks import assert_nothing_is_left, ended, outcomes, printed
+from tests.support.documents import job
 from tests.support.wait import eventually
 
 pytestmark = pytest.mark.usefixtures("slurm")
@@ -89,8 +93,8 @@ def test_srun_torchrun_sums_across_two_nodes(lab, sbatch):
 
 
 def test_its_exit_code_is_the_jobs(lab, sbatch):
-    job = lab.server.reach(sbatch("--nodes=2", "srun sh -c 'echo Error: no shard; exit 7'"), "failed")
-    assert job.exit_code == 7
+    failed = lab.server.reach(sbatch("--nodes=2", "srun sh -c 'echo Error: no shard; exit 7'"), "failed")
+    assert failed.exit_code == 7
 
 
 def test_a_stop_lets_the_steps_on_every_node_save_before_the_trap(lab, sbatch):
@@ -111,14 +115,15 @@ def test_the_signal_before_the_time_limit_reaches_every_task(lab, sbatch):
 
 def test_a_requeue_goes_back_to_musters_line_and_not_slurms(lab, slurm, sbatch):
     script = """
-        echo attempt ${SLURM_RESTART_COUNT-0} of $SLURM_ARRAY_TASK_ID
+        echo attempt ${SLURM_RESTART_COUNT-0} of $SLURM_ARRAY_TASK_ID >>checkpoint-$SLURM_JOB_ID
+        cat checkpoint-$SLURM_JOB_ID
         [ $SLURM_RESTART_COUNT ] && exit
         scontrol requeue ${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
         sleep 600
     """
     lab.server.reach(job_id := sbatch("--array=4", script), "succeeded")
-    printed = (lab.ada.folder / f"slurm-{job_id}_4.out").read_text().splitlines()
-    assert [line for line in printed if "attempt" in line] == ["attempt 0 of 4", "attempt 1 of 4"]
+    lines = (lab.ada.folder / f"slurm-{job_id}_4.out").read_text().splitlines()
+    assert [line for line in lines if "attempt" in line] == ["attempt 0 of 4"] * 2 + ["attempt 1 of 4"]
     slurm.wait_until_idle()
 
 
@@ -129,7 +134,62 @@ def test_a_script_that_slurm_cancels_has_not_succeeded(lab, slurm, sbatch):
 
 
 def test_a_script_that_loses_a_node_runs_again(lab, slurm, sbatch):
-    script = "[ $SLURM_RESTART_COUNT ] || srun --kill-on-bad-exit sh -c 'echo ready $(hostname); sleep 600'"
+    script = """
+        [ -e begun-$SLURM_JOB_ID ] && exit
+        touch begun-$SLURM_JOB_ID
+        srun --kill-on-bad-exit sh -c 'echo ready $(hostname); sleep 600'
+    """
     until_ready(lab, job_id := sbatch("--nodes=2", script), 2)
     with slurm.powered_off(max(log(lab, job_id).split()[1::2])):
         lab.server.reach(job_id, "succeeded")
+
+
+@pytest.fixture
+def preempt(lab, slurm):
+    """Preempts a script once it is ready. Returns the ids of its Slurm job and of the job in its place."""
+    client = lab.server.client
+    client.replace_queue_tree({"queues": [{"name": "default"}, {"name": "owed", "guaranteed": {"gpu": 8}}]})
+
+    def preempt(job_id):
+        printed(lab, job_id, "ready")
+        other = lab.server.reach(lab.bob.submit(job(queue="owed", replicas=2, gpu=4)), "running").id
+        return eventually(lambda: slurm.queue("%i", "--states=SPECIAL_EXIT"), slurm.queue)[0][0], other
+
+    yield preempt
+    assert_nothing_is_left(lab, slurm)
+    client.replace_queue_tree({"queues": [{"name": "default"}]})
+
+
+FIRST_WAITS = "[ $SLURM_RESTART_COUNT ] || { echo ready; sleep 600; }\n"
+
+
+def test_it_has_the_same_slurm_job_id_after_a_preemption_on_other_nodes(lab, sbatch, preempt):
+    script = "srun sh -c 'echo $SLURM_JOB_ID $(hostname) $CUDA_VISIBLE_DEVICES' | sort"
+    kept, other = preempt(job_id := sbatch("-pdefault --nodes=2 --gres=gpu:a100:1", FIRST_WAITS + script))
+    closed = lab.server.client.job(job_id).tasks[0].node
+    lab.server.stop(signal.SIGKILL)
+    lab.server.start().client.drain(closed)
+    lab.bob.cli("cancel", other)
+    done = ended(lab, job_id)
+    lab.server.client.resume(closed)
+    assert outcomes(done) == ["preempted", "succeeded"]
+    assert log(lab, job_id) == "".join(f"{kept} {node} 0\n" for node in NODES if node != closed)
+
+
+def test_its_slurm_job_goes_if_it_is_cancelled_while_it_waits(lab, slurm, sbatch, preempt):
+    kept, _ = preempt(job_id := sbatch("-pdefault --nodelist=node1 --gres=gpu:1", FIRST_WAITS))
+    lab.ada.cli("cancel", job_id)
+    eventually(lambda: [kept] not in slurm.queue("%i"), slurm.queue)
+
+
+def test_it_runs_again_and_says_so_if_slurm_has_lost_its_job(lab, slurm, sbatch, preempt):
+    kept, other = preempt(
+        job_id := sbatch("-pdefault --nodelist=node1 --gres=gpu:1", FIRST_WAITS + "echo $SLURM_JOB_ID")
+    )
+    slurm.output("scontrol", "update", f"JobId={kept}", "Comment=as after a crash, another job has this id")
+    lab.bob.cli("cancel", other)
+    assert ended(lab, job_id).state == "succeeded"
+    note, new = log(lab, job_id).splitlines()
+    assert note.endswith(f"SLURM_JOB_ID is now {new}.")
+    assert slurm.queue("%i %T", f"--jobs={kept}") == [[kept, "SPECIAL_EXIT"]]
+    slurm.output("scancel", kept)

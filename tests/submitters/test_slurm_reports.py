@@ -37,8 +37,10 @@ class Attempt:
 
     def report(self, node, /, code=None, cause="exited", at=NOW, is_first=None, ending_at=None, **fields):
         end = None if code is None else {"cause": cause, "at": at, "code": code}
+        restarts = fields.pop("restarts", 0)
         task = {"started_at": SUBMITTED, "exit": end, "gone": bool(end)} | fields
         content = {"job": "7", "at": at, "is_first": node == "a" if is_first is None else is_first}
+        content["restarts"] = restarts
         content |= {"ending_at": ending_at, "is_over": bool(end), "tasks": {self.record.tasks[node][0]: task}}
         (self.record.folder.path / node / "report.json").write_text(json.dumps(content))
 
@@ -188,6 +190,16 @@ def test_a_script_that_exits_with_0_has_succeeded_only_if_slurm_did_not_end_it(
     script.report("a", 0)
     script.report("b", 143, "stopped")
     assert script.causes(state, restarts=restarts) == [cause] * 2
+
+
+def test_the_restarts_of_a_kept_slurm_job_are_no_requeue_of_this_attempt(script):
+    script.report("a", is_first=False)
+    assert script.causes(restarts=2) == [None] * 2
+    script.report("b", is_first=True, restarts=2)
+    assert script.causes(restarts=2) == [None] * 2
+    script.report("a", 143, is_first=False)
+    script.report("b", 143, is_first=True, restarts=2)
+    assert script.causes("PENDING", restarts=3) == [Cause.REQUEUED] * 2
 
 
 def test_a_script_may_requeue_in_the_grace_after_its_time_limit(script):

@@ -21,11 +21,6 @@ from muster.submitters.slurm.controller import Controller, SlurmNode
 from muster.submitters.slurm.settings import SlurmSettings
 from muster.submitters.slurm.sizes import task_sizes
 
-_NEW_JOB_ID = (
-    "SLURM_JOB_ID is the id that Slurm gives each attempt. For a name that lasts across attempts, as a "
-    "checkpoint's has to, use MUSTER_JOB_ID."
-)
-
 
 def tailor(
     spec: JobSpec,
@@ -42,7 +37,7 @@ def tailor(
         max_time = controller.max_time()
     if max_time and (spec.time_limit or 0) > max_time:
         longest = format_duration(max_time)
-        raise CannotRun.at("time_limit", f"The Slurm partition of {settings.name} allows at most {longest}.")
+        raise CannotRun.at("time_limit", f"On {settings.name}, Slurm allows at most {longest}.")
     if spec.in_place and spec.in_place.account:
         why = "runs tasks on other machines, so none can be handed your terminal"
         raise CannotRun.at("in_place.account", f"The cluster {settings.name} {why}.")
@@ -55,16 +50,11 @@ def tailor(
     details |= admission.limit_details(spec, settings.per_gpu)
     if admission.has_image(spec) and spec.workdir:
         details[MOUNTS_WORKDIR_KEY] = bool(spec.in_place) or is_on_the_machine(spec.workdir)
-    notes = [*notes, *of_sizes]
-    if spec.slurm:
-        if any(role.restarts_from(0) is not None for role in spec.roles.values()):
-            raise CannotRun.at(
-                "roles.worker.restart", "A script cannot restart in its Slurm job. Use retries."
-            )
-        notes += [_NEW_JOB_ID] * ("SLURM_JOB_ID" in spec.slurm.script or "SLURM_JOBID" in spec.slurm.script)
+    if spec.slurm and any(role.restarts_from(0) is not None for role in spec.roles.values()):
+        raise CannotRun.at("roles.worker.restart", "A script cannot restart in its Slurm job. Use retries.")
     # A script has one task for each of its nodes.
     rules = {name: NodeRules(apart=True) for name in spec.roles if spec.slurm and spec.task_count > 1}
-    return Tailoring(sizes=sizes, rules=rules, details=details, notes=notes)
+    return Tailoring(sizes=sizes, rules=rules, details=details, notes=[*notes, *of_sizes])
 
 
 def _stays_on_this_machine(spec: JobSpec) -> bool:

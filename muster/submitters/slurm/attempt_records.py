@@ -18,6 +18,9 @@ class AttemptRecord:
     """The fields are stored data."""
 
     key: str
+    job_id: int = 0
+    job_label: str = ""
+    """Set if the job's next attempt is to get the same Slurm job."""
     account: str
     uid: int
     state_folder: str
@@ -28,8 +31,12 @@ class AttemptRecord:
     hosts: dict[str, str] = field(default_factory=dict)
     """Each node's address, so that users can enter their tasks while Slurm's controller is silent."""
     has_time_limit: bool = False
+    slurm_limit: float | None = None
+    """The time limit of its Slurm jobs, in seconds."""
     ends_for_reservation: bool = False
-    """Its Slurm jobs have a limit that ends them just before a reservation of Slurm's."""
+    """That limit ends them just before a reservation of Slurm's."""
+    gave_up_job: bool = False
+    """It has ended, and its Slurm job is kept for the next attempt."""
     runs: dict[str, int] = field(default_factory=dict)
     """The latest run of each task that has been restarted."""
     job_ids: dict[str, str] = field(default_factory=dict)

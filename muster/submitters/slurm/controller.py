@@ -15,6 +15,7 @@ from math import inf
 from typing import Generic, NamedTuple, TypeVar
 
 from muster.specs.host_lists import host_names
+from muster.specs.importers.sbatch.values import minutes
 from muster.specs.machine_id import unix_user_name
 from muster.submitters.local.process.short_commands import run_to_end
 from muster.submitters.outcomes import Unreachable
@@ -27,7 +28,10 @@ ANSWER_SECONDS = 20.0
 SUBMIT_SECONDS = 2.0
 """The longest that a user's submit waits for one answer."""
 
-_JOB_FIELDS = ("JobID", "UserID", "UserName", "State", "Reason", "Comment", "NodeList", "RestartCnt")
+_JOB_FIELDS = (
+    *("JobID", "UserID", "UserName", "State", "Reason"),
+    *("Comment", "NodeList", "RestartCnt", "Partition"),
+)
 _T = TypeVar("_T")
 
 Gres = Mapping[tuple[str, str], int]
@@ -44,6 +48,7 @@ class SlurmJob:
     comment: str = ""
     node_list: str = ""
     restarts: int = 0
+    partitions: str = ""
 
 
 @dataclass(frozen=True)
@@ -144,9 +149,9 @@ class Controller:
         self._holdings, self._admin_level = _Cached(self._ask_holdings), _Cached(self._ask_admin_level)
         self._reservations = _Cached(self._ask_reservations)
 
-    def jobs(self) -> JobList:
+    def jobs(self, max_age: float = FRESH_SECONDS) -> JobList:
         """Every job that Slurm still knows, in any partition and state."""
-        return self._jobs.get(FRESH_SECONDS)
+        return self._jobs.get(max_age)
 
     def nodes(self, max_age: float = FRESH_SECONDS) -> Mapping[str, SlurmNode]:
         """With an infinite `max_age` it is for a submit: recent if Slurm answers, and never slow."""
@@ -160,10 +165,8 @@ class Controller:
         return self._partition.get(SETTINGS_SECONDS)
 
     def max_time(self) -> float | None:
-        if not (found := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d+):(\d+)", self._partition.latest()["MaxTime"])):
-            return None
-        days, hours, minutes, seconds = map(int, found.groups("0"))
-        return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+        limits = (60 * minutes(self._partition.latest()["MaxTime"]), self.settings.sbatch_time)
+        return min(filter(None, limits), default=None)
 
     def next_reservation(self, nodes: Collection[str]) -> float:
         """When Slurm next sets one of these nodes aside, as for maintenance. Infinite if it does not."""
@@ -192,8 +195,10 @@ class Controller:
         if rest.strip() or len(values) % len(_JOB_FIELDS):
             raise Unreachable(f"Slurm's squeue gave an answer that Muster cannot read: {text[-200:]!r}")
         jobs = [
-            SlurmJob(job_id.strip(), int(uid), user, state, reason, _text(comment), nodes, int(restarts))
-            for job_id, uid, user, state, reason, comment, nodes, restarts in zip(
+            SlurmJob(
+                job_id.strip(), int(uid), user, state, reason, _text(comment), nodes, int(restarts), where
+            )
+            for job_id, uid, user, state, reason, comment, nodes, restarts, where in zip(
                 *[iter(values)] * len(_JOB_FIELDS), strict=True
             )
         ]

@@ -55,7 +55,7 @@ def _check_slurm(settings: SlurmSettings, owners: dict[str, OwnerAccount]) -> It
         yield Finding.fault("slurm", f"The partition {settings.partition} is {partition['State']}.", fix)
     yield from check_scheduling(config, partition)
     yield from what_holds(config)
-    controller.jobs()
+    yield from _check_waiting_jobs(controller)
     usable = (
         owner for user, owner in owners.items() if not check_account(user, owner.name, settings.job_folders)
     )
@@ -65,6 +65,22 @@ def _check_slurm(settings: SlurmSettings, owners: dict[str, OwnerAccount]) -> It
         yield Finding.warning(
             "nodes", "No job could be sent to check the nodes.", "Fix the above, and try again."
         )
+
+
+def _check_waiting_jobs(controller: Controller) -> Iterator[Finding]:
+    """Slurm keeps a partition's room for the first job that waits there."""
+    partition = controller.settings.partition
+    ahead = [
+        f"{job.id} of {job.user}"
+        for job in controller.jobs().by_id.values()
+        if (job.state, job.reason) == ("PENDING", "Resources")
+        and partition in job.partitions.split(",")
+        and not job.comment.startswith("muster:")
+    ]
+    if ahead and "bf_min_prio_reserve" not in controller.config().get("SchedulerParameters", ""):
+        detail = f"Muster's jobs can be held up by others that wait in {partition}: {', '.join(ahead[:10])}."
+        fix = "Move each with `scontrol update JobId=ID Partition=OTHER`, or cancel it."
+        yield Finding.warning("queue", detail, fix)
 
 
 def _check_group(owners: Sequence[OwnerAccount]) -> Finding:

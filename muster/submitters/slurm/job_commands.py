@@ -1,4 +1,4 @@
-"""Submits and cancels an attempt's Slurm jobs, as their owner."""
+"""Submits, changes and cancels an attempt's Slurm jobs, as their owner."""
 
 import re
 import shlex
@@ -10,11 +10,12 @@ from muster.specs.launch import BatchScript, Launch, TaskLaunch
 from muster.specs.quantities import CPU, MEMORY, MIB, WHOLE
 from muster.submitters.local.run_as import actions
 from muster.submitters.outcomes import Refused, TurnedAway, Unreachable
-from muster.submitters.slurm.attempt_folder import AttemptFolder
+from muster.submitters.slurm.attempt_records import AttemptRecord
 from muster.submitters.slurm.controller import SlurmNode
 from muster.submitters.slurm.node import file_names
 from muster.submitters.slurm.node.steps import agent_command
 from muster.submitters.slurm.nodes import gres_option
+from muster.submitters.slurm.orders import nodes_of
 from muster.submitters.slurm.settings import SlurmSettings
 from muster.submitters.slurm.sizes import LEAST_MEBIBYTES
 
@@ -40,14 +41,19 @@ def job_options(
     # To Slurm, no memory at all means all of the node's.
     memory = sum(max(ceil(size.get(MEMORY, 0) / MIB), LEAST_MEBIBYTES) for size in sizes)
     options = [f"--nodelist={','.join(tasks)}", f"--nodes={len(tasks)}", f"--mem={memory}M"]
-    if len(asked := {gres_option(_devices(given)) for given in tasks.values()}) > 1:
-        # One job has one --gres. The nodes differ in their models, so the script has named none.
-        asked = {",".join(f"{kind}:{len(all)}" for kind, all in _devices(launch.tasks[:1]).items() if all)}
-    # Muster counts CPUs by the node, so Slurm must not insist on those beside the GPUs.
-    options += [word for gres in asked if gres for word in (f"--gres={gres}", "--gres-flags=disable-binding")]
+    if gres := _gres(launch, tasks):
+        # Muster counts CPUs by the node, so Slurm must not insist on those beside the GPUs.
+        options += [f"--gres={gres}", "--gres-flags=disable-binding"]
     if launch.batch:
         return [*options, f"--mincpus={cpus}", *_script_options(launch.batch, len(tasks))]
     return [*options, f"--cpus-per-task={cpus}", f"--job-name=muster-{launch.gang.job_id}", "--no-requeue"]
+
+
+def _gres(launch: Launch, tasks: Mapping[str, Sequence[TaskLaunch]]) -> str:
+    if len(asked := {gres_option(_devices(given)) for given in tasks.values()}) > 1:
+        # One job has one --gres. The nodes differ in their models, so the script has named none.
+        return ",".join(f"{kind}:{len(all)}" for kind, all in _devices(launch.tasks[:1]).items() if all)
+    return asked.pop()
 
 
 def _devices(tasks: Sequence[TaskLaunch]) -> dict[str, list[str]]:
@@ -83,21 +89,52 @@ def longest_run(launch: Launch, max_time: float | None, reserved_at: float) -> f
     return left
 
 
-def submit(
-    settings: SlurmSettings, folder: AttemptFolder, node: str, seconds: float | None, options: Sequence[str]
-) -> str:
+def submit(settings: SlurmSettings, record: AttemptRecord, node: str, options: Sequence[str]) -> str:
     """Returns the job's id. After `Unreachable`, Slurm may have the job all the same."""
-    agent = shlex.join([*agent_command(f"{__package__}.node.main"), str(folder.path), str(seconds or inf)])
-    output = str(folder.path / node / file_names.AGENT_OUTPUT).replace("%", "%%")
+    # The job's work folder names its attempt, since a job's command cannot be changed for the next one.
+    # Only the name counts: if that folder is gone, Slurm starts the job in /tmp, where anyone can write.
+    agent = shlex.join([*agent_command(f"{__package__}.node.main"), str(record.folder.path.parent)])
     argv = [
-        *("sbatch", f"--time={int(seconds // 60) if seconds else 'UNLIMITED'}", *settings.sbatch_options),
-        *(f"--partition={settings.partition}", *options, "--parsable", "--export=ALL", "--chdir=/"),
-        *(f"--output={output}", "--open-mode=append", f"--wrap=umask 022; exec {agent}"),
+        *("sbatch", *settings.sbatch_options, f"--time={_minutes(record)}"),
+        *(f"--partition={settings.partition}", *options, "--parsable", "--export=ALL"),
+        *(f"--chdir={record.folder.path}", f"--output={_output(record, node)}", "--open-mode=append"),
+        f'--wrap=umask 022; cd /; exec {agent}/"${{OLDPWD##*/}}"',
     ]
-    done = actions.run(folder.account, argv, settings.command_env, COMMAND_SECONDS)
-    if found := re.search(r"(?m)^(\d+)(;|$)", done.output):
+    if found := re.search(r"(?m)^(\d+)(;|$)", run(settings, record.account, *argv)):
         return found[1]
-    why = " ".join(done.errors.replace("sbatch: error: ", "").split()) or "sbatch gave no job id"
+    raise TurnedAway("sbatch gave no job id")
+
+
+def changes_for(settings: SlurmSettings, record: AttemptRecord, launch: Launch) -> list[str]:
+    """What `scontrol update` has to set, for the job of a script's earlier attempt to run this one."""
+    tasks = nodes_of(launch)
+    fields = {
+        "Partition": settings.partition,
+        "ReqNodeList": ",".join(tasks),
+        "Gres": _gres(launch, tasks),
+        "TimeLimit": _minutes(record),
+        "WorkDir": record.folder.path,
+        "StdOut": _output(record, next(iter(tasks))),
+        # Slurm would let a requeued job wait for two minutes.
+        "StartTime": "now",
+    }
+    return [f"{name}={value}" for name, value in fields.items() if value]
+
+
+def _minutes(record: AttemptRecord) -> str:
+    return str(int(record.slurm_limit // 60)) if record.slurm_limit else "UNLIMITED"
+
+
+def _output(record: AttemptRecord, node: str) -> str:
+    return str(record.folder.path / node / file_names.AGENT_OUTPUT).replace("%", "%%")
+
+
+def run(settings: SlurmSettings, account: str, *argv: str) -> str:
+    """Returns what it printed. Raises `Unreachable`, `Refused` or `TurnedAway`."""
+    done = actions.run(account, argv, settings.command_env, COMMAND_SECONDS)
+    if not done.code:
+        return done.output
+    why = " ".join(done.errors.replace(f"{argv[0]}: error: ", "").split()) or f"{argv[0]} failed"
     raise (Unreachable if _NO_ANSWER.search(why) else Refused if _PERMANENT.search(why) else TurnedAway)(why)
 
 

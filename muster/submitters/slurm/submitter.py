@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from math import inf
 from pathlib import Path
 
@@ -31,12 +32,14 @@ from muster.submitters.protocol import (
     Refused,
     Tailoring,
     TaskRun,
+    TurnedAway,
     Unreachable,
 )
 from muster.submitters.slurm import admission, doctor_checks, job_commands, orders, readings, streams
 from muster.submitters.slurm.attempt_records import AttemptRecord, locked
 from muster.submitters.slurm.config_checks import what_holds
 from muster.submitters.slurm.controller import Controller, JobList, SlurmJob
+from muster.submitters.slurm.kept_jobs import KeptJobs
 from muster.submitters.slurm.node import file_names
 from muster.submitters.slurm.nodes import node_reports
 from muster.submitters.slurm.settings import SlurmSettings
@@ -58,6 +61,7 @@ class SlurmSubmitter(SupervisedSubmitter):
     def __init__(self, settings: SlurmSettings, context: Context) -> None:
         super().__init__(settings, context, settings.env)
         self._controller = Controller(settings)
+        self._kept = KeptJobs(self._home / "kept", self._controller)
         self._upload_cache = UploadCache(Path(settings.state_folder, "uploads", "files"))
         self._mark = f"muster:{context.fingerprint(settings.name)}:"
         self._is_starting = False
@@ -124,13 +128,19 @@ class SlurmSubmitter(SupervisedSubmitter):
     def _prepare(self, launch: Launch, secrets: Mapping[str, str]) -> AttemptRecord:
         """Fill the attempt's folder. Nothing is submitted before the record is saved."""
         account, by_node = self._account(launch.home.account if launch.home else ""), orders.nodes_of(launch)
+        max_time = self._controller.max_time()
+        limit = job_commands.longest_run(launch, max_time, self._controller.next_reservation(by_node))
         record = AttemptRecord(
             key=launch.gang.key,
+            job_id=launch.gang.job_id,
+            job_label=launch.home.label if launch.home and launch.batch and launch.batch.spec.requeue else "",
             account=account.name,
             uid=account.entry.pw_uid,
             state_folder=self.settings.state_folder,
             is_script=bool(launch.batch),
             has_time_limit=bool(launch.time_limit),
+            slurm_limit=limit,
+            ends_for_reservation=limit != max_time,
             tasks={node: [task.member.name for task in tasks] for node, tasks in by_node.items()},
             hosts={node: self._host(node) for node in by_node},
         )
@@ -143,7 +153,7 @@ class SlurmSubmitter(SupervisedSubmitter):
             requests = self._task_requests(launch, secrets, code, on_one_machine=False)
             ports = self._ports_of(launch.gang)
             for node, tasks in by_node.items():
-                content = orders.first_orders(requests, tasks, ports, self.settings)
+                content = orders.first_orders(requests, tasks, ports, self.settings) | {"slurm_limit": limit}
                 folder.write(file_names.orders(node), content=content)
                 # Room for a report, in case the owner's quota is used up.
                 folder.write(node, file_names.REPORT, content=" " * file_names.REPORT_BYTES * len(tasks))
@@ -164,9 +174,7 @@ class SlurmSubmitter(SupervisedSubmitter):
         groups = [list(by_node)] if launch.batch else [[node] for node in by_node]
         if not (groups := [group for group in groups if group[0] not in record.job_ids]):
             return
-        nodes, max_time = self._controller.nodes(max_age=_OLD_NODES_SECONDS), self._controller.max_time()
-        seconds = job_commands.longest_run(launch, max_time, self._controller.next_reservation(by_node))
-        record.ends_for_reservation |= seconds != max_time
+        nodes = self._controller.nodes(max_age=_OLD_NODES_SECONDS)
         # After a crash or a timeout, Slurm may have some of the jobs.
         earlier = self._jobs_of(record, self._controller.jobs()) if record.submitted_by else {}
 
@@ -177,9 +185,7 @@ class SlurmSubmitter(SupervisedSubmitter):
             elif (self._stops / record.key).exists():
                 return
             else:
-                options = job_commands.job_options(launch, tasks, nodes)
-                options.append(f"--comment={self._comment(record, first)}")
-                job_id = job_commands.submit(self.settings, record.folder, first, seconds, options)
+                job_id = self._job_for(launch, record, job_commands.job_options(launch, tasks, nodes), first)
             record.job_ids |= dict.fromkeys(group, job_id)
             record.submitted_by |= dict.fromkeys(group, time.time())
 
@@ -191,6 +197,19 @@ class SlurmSubmitter(SupervisedSubmitter):
                 list(pool.map(submit, groups))
         finally:
             record.save(self._attempts / record.key)
+
+    def _job_for(self, launch: Launch, record: AttemptRecord, options: Sequence[str], node: str) -> str:
+        """The id of the job that was kept from the attempt before, or else of a new one."""
+        comment = self._comment(record, node)
+        if record.job_label and launch.gang.attempt > 1:
+            # That attempt may not have been cleaned up yet.
+            for other in self._records():
+                if other.job_label == record.job_label and other.key != record.key:
+                    self.keep_job(other.key)
+            changes = [*job_commands.changes_for(self.settings, record, launch), f"Comment={comment}"]
+            if job_id := self._kept.reuse(record, changes):
+                return job_id
+        return job_commands.submit(self.settings, record, node, [*options, f"--comment={comment}"])
 
     def _restart(self, launch: Launch, tasks: Sequence[TaskLaunch], secrets: Mapping[str, str]) -> None:
         if not (record := self._record(launch.gang.key)):
@@ -245,7 +264,10 @@ class SlurmSubmitter(SupervisedSubmitter):
             self._cancel(record, running_too=False)
 
     def _cancel(self, record: AttemptRecord, *, running_too: bool) -> None:
-        jobs = (job for jobs in self._jobs_of(record, self._controller.jobs()).values() for job in jobs)
+        listed = self._controller.jobs()
+        # Read again, since the job may have been kept for the next attempt meanwhile.
+        record = self._record(record.key) or record
+        jobs = (job for jobs in self._jobs_of(record, listed).values() for job in jobs)
         wanted = (job for job in jobs if is_waiting(job) or (running_too and not has_ended(job)))
         if ids := {job.id for job in wanted if job.state != "COMPLETING"}:
             job_commands.cancel(self.settings, record.account, ids)
@@ -260,6 +282,26 @@ class SlurmSubmitter(SupervisedSubmitter):
             with suppress(OSError), record.folder.opened(*place) as folder:
                 start, data = log_spool.read(folder, offset, size)
         return LogPage(data=data, cursor=str(start + len(data)), skipped=start - offset)
+
+    def keep_job(self, key: str) -> None:
+        if not (record := self._record(key)) or not record.job_label:
+            return
+        if not record.gave_up_job:
+            jobs = next(iter(self._jobs_of(record, self._controller.jobs(max_age=0)).values()))
+            if not (job := min(jobs, key=lambda job: job.id not in record.job_ids.values(), default=None)):
+                return
+            if not has_ended(job):
+                raise TurnedAway(f"The Slurm job {job.id} of its last attempt is still {job.state}.")
+            self._kept.add(record, job)
+            with locked(self._attempts / key):
+                replace(record, gave_up_job=True).save(self._attempts / key)
+        self._kept.hold(record)
+
+    def kept_jobs(self) -> list[int]:
+        return self._kept.job_ids()
+
+    def drop_job(self, job_id: int) -> None:
+        self._kept.drop(job_id)
 
     def forget(self, key: str) -> None:
         if record := self._record(key):
@@ -291,10 +333,11 @@ class SlurmSubmitter(SupervisedSubmitter):
         for node in record.tasks:
             jobs = listed.by_comment.get(self._comment(record, node), [])
             # A script may change its job's comment.
-            same_id = listed.by_id.get(record.job_ids.get(node, "")) if record.is_script else None
+            is_listed = record.is_script and listed.asked_at > record.submitted_by.get(node, inf)
+            same_id = listed.by_id.get(record.job_ids.get(node, "")) if is_listed else None
             if same_id and not same_id.comment.startswith(self._mark):
                 jobs = [same_id]
-            found[node] = [job for job in jobs if job.uid == record.uid]
+            found[node] = [job for job in jobs if job.uid == record.uid and not record.gave_up_job]
         return found
 
 

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import partial
+from math import inf
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -36,6 +37,8 @@ class AgentReport(BaseModel):
     is_first: bool
     """It is the node on which Slurm started the job."""
     is_over: bool
+    restarts: int = 0
+    """How often Slurm had requeued the job before. Only the first node knows."""
     ending_at: float | None = None
     """When it began to stop its tasks without an order, as Slurm was ending its job or was about to."""
     is_out_of_time: bool = False
@@ -157,7 +160,8 @@ class AttemptStatus:
         """Every task stands as the script does, and the first has its log."""
         first = next((node for node in self._nodes if node.report and node.report.is_first), self._nodes[0])
         [(_, task)] = self._tasks_on(first)
-        was_requeued = first.report and first.job and first.job.restarts and first.state != "COMPLETING"
+        began_at = first.report.restarts if first.report and first.report.is_first else inf
+        was_requeued = first.job and first.job.restarts > began_at and first.state != "COMPLETING"
         lost = [node.name for node in self._nodes if not (node.report and node.report.is_over)]
         # A script often ends by itself, even with 0, when Slurm has only killed its steps. So Slurm decides.
         if was_requeued:
@@ -201,7 +205,7 @@ class AttemptStatus:
                 return ended(Cause.LOST, "Slurm has reserved one of the job's nodes")
             if self._record.has_time_limit:
                 return ended(Cause.TIME_LIMIT, "")
-            return ended(Cause.EXITED, "reached the longest time that its Slurm partition allows", 143)
+            return ended(Cause.EXITED, "reached the longest time that Slurm allows", 143)
         if state == "OUT_OF_MEMORY" and not task.exit:
             return ended(Cause.EXITED, "was killed by Slurm at its memory limit", 137)
         said = self._record.folder.last_line(node.name, file_names.AGENT_OUTPUT)

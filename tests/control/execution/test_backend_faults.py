@@ -9,7 +9,7 @@ from django.utils import timezone
 import bus
 from clusters.models import Cluster
 from control import tasks
-from control.execution import call_batches, driver
+from control.execution import call_batches, driver, orphans
 from control.execution.call_batches import BATCH
 from control.leases import HeldLease
 from control.maintenance.invariants import violations
@@ -332,7 +332,7 @@ def test_tasks_that_muster_does_not_know_are_reported_and_stopped(pool):
     Job.objects.all().delete()
     pool.observe()
     assert "belong to no open attempt" in failing_checks(pool)["invariants"]
-    driver.clear_orphans(Cluster.objects.get().pk)
+    orphans.clear(Cluster.objects.get().pk)
     pool.observe()
     assert (pool.submitter.observe(), failing_checks(pool)) == ({}, {})
 

@@ -12,7 +12,7 @@ from bus import Work, pacing
 from bus.single_flight import SingleFlight
 from clusters.models import Cluster
 from control import tasks
-from control.execution import driver
+from control.execution import driver, orphans
 from control.monitoring import observer
 from control.monitoring.attempt_progress import AttemptProgress
 from control.scheduling import passes
@@ -127,7 +127,7 @@ def test_a_back_end_that_hangs_takes_three_worker_threads_at_most(pool, monkeypa
         (Work.NOTIFY, [], "control.notifier.notify"),
         (Work.PROVISION, [1], "control.execution.autoscaler.provision"),
         (Work.TAKE_IN, [1], "control.admission.external_jobs.take_in"),
-        (Work.CLEAR_ORPHANS, [1], "control.execution.driver.clear_orphans"),
+        (Work.CLEAR_ORPHANS, [1], "control.execution.orphans.clear"),
     ],
 )
 def test_a_backlog_of_one_kind_of_work_takes_two_workers_at_most(work, ids, function, monkeypatch):
@@ -179,5 +179,5 @@ def test_an_orphan_that_cannot_be_stopped_holds_up_no_other(pool, monkeypatch):
     Cluster.objects.update(orphans=["broken", "sound"])
     monkeypatch.setattr(pool.submitter, "stop", lambda key, grace: 1 / (key != "broken"))
     monkeypatch.setattr(pool.submitter, "forget", forgotten.append)
-    driver.clear_orphans(Cluster.objects.get().pk)
+    orphans.clear(Cluster.objects.get().pk)
     assert forgotten == ["sound"]

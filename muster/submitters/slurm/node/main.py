@@ -14,7 +14,7 @@ from typing import Any
 from muster.submitters.local.state.wake_pipe import WakePipe
 from muster.submitters.slurm.node import file_names, local_folder
 from muster.submitters.slurm.node.reporter import Reporter
-from muster.submitters.slurm.node.steps import agent_command, srun_on_nodes
+from muster.submitters.slurm.node.steps import OWN_STEP, agent_command, srun_on_nodes
 from muster.submitters.slurm.node.tasks import NodeTasks
 
 _POLL_SECONDS = 0.25
@@ -25,14 +25,14 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal
 
 
 class Agent:
-    def __init__(self, shared: Path, node: str, orders: dict[str, Any], local: Path, seconds: float) -> None:
-        """`seconds` is the Slurm job's own time limit."""
+    def __init__(self, shared: Path, node: str, orders: dict[str, Any], local: Path) -> None:
         self._shared, self._node, self._orders, self._local = shared, node, orders, local
         self._wake_pipe = WakePipe(local / "wake")
         self._tasks = NodeTasks(local, orders, self._wake_pipe.path)
         self._reporter = Reporter(shared / node, local, orders)
         self._began, self._is_released = time.monotonic(), len(orders["nodes"]) == 1
-        # Slurm would give the tasks only its KillWait.
+        # At its limit, Slurm would give the tasks only KillWait. A script's other nodes follow its first.
+        seconds = inf if OWN_STEP in os.environ else orders["slurm_limit"] or inf
         self._stop_at = self._began + max(seconds - orders["grace"] - _BEFORE_SLURMS_LIMIT, seconds / 2)
         self._other_agents: subprocess.Popen[bytes] | None = None
         self._services: subprocess.Popen[bytes] | None = None
@@ -41,7 +41,7 @@ class Agent:
     def run(self) -> None:
         self._wake_pipe.wait(0)
         if self._tasks.runs_script and (others := [n for n in self._orders["nodes"] if n != self._node]):
-            command = [*agent_command(f"{__package__}.main"), str(self._shared), "inf"]
+            command = [*agent_command(f"{__package__}.main"), str(self._shared)]
             self._other_agents = srun_on_nodes(others, command, os.environ["PATH"])
         # A stop that came while the job waited in Slurm has to be seen before any task starts.
         self._obey(self._names())
@@ -164,7 +164,7 @@ def main() -> None:
     # Listing the folder first makes NFS look again.
     if file_names.orders(node) in os.listdir(shared) and (orders := _take(shared / file_names.orders(node))):  # noqa: PTH208
         with local_folder.new() as local:
-            Agent(shared, node, orders, local, float(sys.argv[2])).run()
+            Agent(shared, node, orders, local).run()
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from muster.submitters.local.state.log_spool import LogSpool
 from muster.submitters.local.state.run_records import RunRecord
 from muster.submitters.outcomes import Cause
 from muster.submitters.slurm.node import file_names
+from muster.submitters.slurm.node.steps import OWN_STEP
 
 # In a gang on several nodes, a report is written at least this often, as a sign that its node is alive.
 _HEARTBEAT_SECONDS = 1
@@ -68,7 +69,8 @@ class Reporter:
                 "delay": record.delay,
                 "progress_at": record.progress_at,
             }
-        report = {"job": os.environ["SLURM_JOB_ID"], "is_first": "SLURM_STEP_ID" not in os.environ}
+        report = {"job": os.environ["SLURM_JOB_ID"], "is_first": OWN_STEP not in os.environ}
+        report["restarts"] = int(os.environ.get("SLURM_RESTART_COUNT", 0))
         content = report | self._ending | {"is_over": is_over, "tasks": tasks}
         is_due = len(self._orders["nodes"]) > 1 and time.monotonic() >= self._sent_at + _HEARTBEAT_SECONDS
         if content != self._sent or is_due:

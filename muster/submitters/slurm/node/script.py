@@ -48,6 +48,11 @@ class _Script:
         orders, env = self._orders, given_environment()
         for name in orders["unset"]:
             env.pop(name, None)
+        if env.pop(steps.NEW_JOB_ID, None):
+            print(
+                f"[muster] Slurm could not keep its job, so SLURM_JOB_ID is now {env['SLURM_JOB_ID']}.",
+                flush=True,
+            )
         given = orders["allocation"]
         given["variables"] |= {"SLURM_JOB_USER": pwd.getpwuid(os.getuid()).pw_name}
         given["variables"] |= {"SLURMD_NODENAME": env["SLURMD_NODENAME"]}

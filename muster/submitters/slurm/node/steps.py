@@ -14,6 +14,11 @@ from pathlib import Path
 from muster.submitters.graceful_stop import GracefulStop
 from muster.submitters.process_tree import Process, ProcessTree
 
+OWN_STEP = "MUSTER_OWN_STEP"
+"""Set in the steps that Muster starts, such as the agents on all but a script's first node."""
+NEW_JOB_ID = "MUSTER_NEW_SLURM_JOB"
+"""Tells a script's first process that the Slurm job of the attempt before could not be kept."""
+
 
 def agent_command(module: str) -> list[str]:
     return [sys.executable, "-I", "-X", "utf8", "-m", module]
@@ -26,9 +31,7 @@ def srun_on_nodes(nodes: Sequence[str], argv: Sequence[str], path: str) -> "subp
     options = [f"--nodelist={','.join(nodes)}", f"--nodes={len(nodes)}", f"--ntasks={len(nodes)}"]
     options += ["--overlap", "--whole", "--mpi=none", "--kill-on-bad-exit=0", "--wait=0", "--quiet"]
     command = ["srun", *options, "--job-name=muster", "--chdir=/", *argv]
-    return subprocess.Popen(
-        command, env=env | {"PATH": path, "MUSTER_OWN_STEP": "1"}, stdin=subprocess.DEVNULL
-    )
+    return subprocess.Popen(command, env=env | {"PATH": path, OWN_STEP: "1"}, stdin=subprocess.DEVNULL)
 
 
 def step_roots(job_id: str) -> list[int]:
@@ -40,8 +43,9 @@ def step_roots(job_id: str) -> list[int]:
                 continue
             if Path(f"/proc/{process.parent}/comm").read_text().strip() == "slurmstepd":
                 env = (folder / "environ").read_bytes().split(b"\0")
-                is_step = any(entry.startswith(b"SLURM_STEP_ID=") for entry in env)
-                if is_step and of_job in env and b"MUSTER_OWN_STEP=1" not in env:
+                # Not SLURM_STEP_ID, which newer releases give the batch script too.
+                is_step = any(entry.startswith(b"SLURM_STEP_NODELIST=") for entry in env)
+                if is_step and of_job in env and f"{OWN_STEP}=1".encode() not in env:
                     roots.add(process.parent)
     return sorted(roots)
 

@@ -18,6 +18,7 @@ from muster.submitters.local.supervisor import Supervisor, SupervisorRequest, pr
 from muster.submitters.local.task_stops import stop_tasks
 from muster.submitters.outcomes import Cause, Exit
 from muster.submitters.slurm.node.reporter import may_restart
+from muster.submitters.slurm.node.steps import NEW_JOB_ID, OWN_STEP
 
 # Supervisors wait for this as for one more task. Its name is hidden, so nothing else takes it for one.
 _OTHER_NODES = ".other-nodes"
@@ -31,7 +32,7 @@ class NodeTasks:
         self._supervisors: dict[str, int] = {}
         self._grace: float | None = None
         self._ended_before_slurm: set[str] | None = None
-        self.runs_script = orders["is_script"] and "SLURM_STEP_ID" not in os.environ
+        self.runs_script = orders["is_script"] and OWN_STEP not in os.environ
         self.gpus = _divide_gpus(orders["tasks"])
         _check_ports(orders["ports"])
 
@@ -57,6 +58,8 @@ class NodeTasks:
         program["env"]["CUDA_VISIBLE_DEVICES"] = ",".join(self.gpus[name])
         if self._orders["is_script"]:
             of_slurm = {key: value for key, value in os.environ.items() if key.startswith("SLURM")}
+            if "SLURM_RESTART_COUNT" in program["env"].keys() - of_slurm.keys():
+                of_slurm[NEW_JOB_ID] = "1"
             program["env"] = of_slurm | program["env"]
             if not self.runs_script:
                 # It only gives `muster exec` and the readings a task on this node.
