@@ -50,3 +50,13 @@
   when: >-
     user | length == 0
     or user.is_active and (item not in machine.signed_in or admin and not user.is_admin)
+
+# It sends a small job to each node.
+- name: Check the pool with muster doctor
+  become_user: muster
+  ansible.builtin.command: /opt/muster/bin/muster doctor
+  register: doctor
+  until: doctor.rc == 0
+  retries: 4
+  delay: 5
+  changed_when: false

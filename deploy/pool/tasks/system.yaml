@@ -29,6 +29,8 @@
     path: /etc/hosts
     regexp: '^((?:127\.|::1\b)[^#\n]*?)(?:[ \t]+{{ node.hostname | regex_escape }}(?:\.\S+)?(?!\S))+'
     replace: '\1'
+  # It signs with the address that the name had when it started. Slurm takes no job from one without a name.
+  notify: Restart munge
 
 - name: Name the machines
   ansible.builtin.blockinfile:
@@ -40,6 +42,7 @@
       {% for node in pool.nodes.values() %}
       {{ node.address }} {{ node.hostname }}
       {% endfor %}
+  notify: Restart munge
 
 - name: Keep the clocks with the server's
   ansible.builtin.template: {src: chrony.conf.j2, dest: /etc/chrony/conf.d/muster.conf, mode: "644"}
