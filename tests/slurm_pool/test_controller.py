@@ -2,6 +2,7 @@
 
 import os
 import pwd
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -121,6 +122,24 @@ def test_the_partitions_time_limit_and_a_partition_that_does_not_exist(slurm):
         assert connect().max_time() == ((2 * 24 + 3) * 60 + 4) * 60
     with pytest.raises(Unreachable, match="Partition gpu not found"):
         connect(partition="gpu").nodes()
+
+
+def test_a_list_of_no_age_is_not_one_that_was_asked_for_earlier(slurm, monkeypatch):
+    asked, may_answer, run = threading.Event(), threading.Event(), Controller._run
+
+    def slowly(*arguments, **env):
+        answer = run(*arguments, **env)
+        asked.set()
+        may_answer.wait()
+        return answer
+
+    monkeypatch.setattr(Controller, "_run", slowly)
+    controller = connect()
+    threading.Thread(target=controller.jobs).start()
+    asked.wait()
+    job_id = slurm.submit("--hold", "--wrap=true")
+    threading.Timer(0.2, may_answer.set).start()
+    assert str(job_id) in controller.jobs(max_age=0).by_id
 
 
 def test_many_callers_cost_one_question_a_second(slurm):

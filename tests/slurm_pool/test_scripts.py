@@ -9,6 +9,7 @@ from textwrap import dedent
 
 import pytest
 
+from tests.slurm.scripts import script_job
 from tests.slurm_pool.cluster import NODES
 from tests.slurm_pool.user_checks import assert_nothing_is_left, ended, outcomes, printed
 from tests.support.documents import job
@@ -127,6 +128,12 @@ def test_a_requeue_goes_back_to_musters_line_and_not_slurms(lab, slurm, sbatch):
     slurm.wait_until_idle()
 
 
+def test_a_retry_has_the_same_slurm_job_id(lab):
+    job_id = lab.ada.submit(script_job("echo $SLURM_JOB_ID; [ $SLURM_RESTART_COUNT ]", retries=1))
+    assert outcomes(ended(lab, job_id)) == ["failed", "succeeded"]
+    assert int(lab.server.client.log(job_id, attempt=1).text) == int(log(lab, job_id))
+
+
 def test_a_script_that_slurm_cancels_has_not_succeeded(lab, slurm, sbatch):
     until_ready(lab, job_id := sbatch("--nodes=2", f"srun {saving('TERM')}\nexit 0"), 2)
     slurm.output("scancel", "--user=ada")
@@ -182,14 +189,21 @@ def test_its_slurm_job_goes_if_it_is_cancelled_while_it_waits(lab, slurm, sbatch
     eventually(lambda: [kept] not in slurm.queue("%i"), slurm.queue)
 
 
-def test_it_runs_again_and_says_so_if_slurm_has_lost_its_job(lab, slurm, sbatch, preempt):
+@pytest.mark.parametrize(
+    ("change", "is_left"),
+    # After a crash, another job may have its id. And only an admin can release what an admin has held.
+    [("Comment=another job", True), ("Priority=0", False)],
+)
+def test_it_gets_a_new_slurm_job_and_says_so_if_its_own_is_of_no_use(
+    lab, slurm, sbatch, preempt, change, is_left
+):
     kept, other = preempt(
         job_id := sbatch("-pdefault --nodelist=node1 --gres=gpu:1", FIRST_WAITS + "echo $SLURM_JOB_ID")
     )
-    slurm.output("scontrol", "update", f"JobId={kept}", "Comment=as after a crash, another job has this id")
+    slurm.output("scontrol", "update", f"JobId={kept}", change)
     lab.bob.cli("cancel", other)
-    assert ended(lab, job_id).state == "succeeded"
+    assert outcomes(ended(lab, job_id)) == ["preempted", "succeeded"]
     note, new = log(lab, job_id).splitlines()
     assert note.endswith(f"SLURM_JOB_ID is now {new}.")
-    assert slurm.queue("%i %T", f"--jobs={kept}") == [[kept, "SPECIAL_EXIT"]]
-    slurm.output("scancel", kept)
+    assert ([kept] in slurm.queue("%i")) == is_left
+    slurm.run("scancel", kept)

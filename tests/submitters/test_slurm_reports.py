@@ -202,6 +202,13 @@ def test_the_restarts_of_a_kept_slurm_job_are_no_requeue_of_this_attempt(script)
     assert script.causes("PENDING", restarts=3) == [Cause.REQUEUED] * 2
 
 
+@pytest.mark.parametrize(("silent_for", "cause"), [(1, Cause.REQUEUED), (10, Cause.LOST)])
+def test_agents_that_slurm_kills_in_a_requeue_are_no_lost_nodes(script, silent_for, cause):
+    script.report("a", ending_at=NOW)
+    script.report("b", at=NOW - silent_for)
+    assert script.causes("PENDING", restarts=1) == [cause] * 2
+
+
 def test_a_script_may_requeue_in_the_grace_after_its_time_limit(script):
     script.report("a", 0, "time_limit")
     script.report("b", 143, "time_limit")

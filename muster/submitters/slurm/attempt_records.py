@@ -19,8 +19,8 @@ class AttemptRecord:
 
     key: str
     job_id: int = 0
-    job_label: str = ""
-    """Set if the job's next attempt is to get the same Slurm job."""
+    kept_as: list[str] = field(default_factory=list)
+    """What the next attempt has to agree on, to get the same Slurm job. Empty if that is not to be kept."""
     account: str
     uid: int
     state_folder: str

@@ -105,23 +105,24 @@ class _Cached(Generic[_T]):
     def __init__(self, ask: Callable[[], _T]) -> None:
         self._ask, self._lock = ask, threading.Lock()
         self._answer: tuple[float, _T] | None = None
-        self._failure = (-inf, "")
+        self._asked_at, self._failure = -inf, (-inf, "")
 
     def get(self, max_age: float) -> _T:
+        """With a `max_age` of 0, a question that was asked before this call does not count."""
         oldest = time.monotonic() - max_age
-        if (answer := self._answer) and answer[0] >= oldest:
+        if max_age and (answer := self._answer) and answer[0] >= oldest:
             return answer[1]
         with self._lock:
-            if (answer := self._answer) and answer[0] >= oldest:
+            if (answer := self._answer) and (answer[0] if max_age else self._asked_at) >= oldest:
                 return answer[1]
             if time.monotonic() < self._failure[0] + FRESH_SECONDS:
                 raise Unreachable(self._failure[1])
             try:
-                value = self._ask()
+                began, value = time.monotonic(), self._ask()
             except Unreachable as error:
                 self._failure = time.monotonic(), str(error)
                 raise
-            self._answer = time.monotonic(), value
+            self._asked_at, self._answer = began, (time.monotonic(), value)
             return value
 
     def latest(self) -> _T:

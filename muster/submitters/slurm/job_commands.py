@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import sys
 import time
 from collections.abc import Collection, Mapping, Sequence
 from math import ceil, inf
@@ -36,10 +37,7 @@ def job_options(
     """The options for one Slurm job that has room for these tasks, by node. Raises `TurnedAway`."""
     if unknown := tasks.keys() - nodes.keys():
         raise TurnedAway(f"The partition no longer has the node {min(unknown)}.")
-    sizes = [task.member.size for task in next(iter(tasks.values()))]
-    cpus = sum(max(ceil(size.get(CPU, 0) / WHOLE), 1) for size in sizes)
-    # To Slurm, no memory at all means all of the node's.
-    memory = sum(max(ceil(size.get(MEMORY, 0) / MIB), LEAST_MEBIBYTES) for size in sizes)
+    cpus, memory = _cpus_and_mebibytes(tasks)
     options = [f"--nodelist={','.join(tasks)}", f"--nodes={len(tasks)}", f"--mem={memory}M"]
     if gres := _gres(launch, tasks):
         # Muster counts CPUs by the node, so Slurm must not insist on those beside the GPUs.
@@ -47,6 +45,13 @@ def job_options(
     if launch.batch:
         return [*options, f"--mincpus={cpus}", *_script_options(launch.batch, len(tasks))]
     return [*options, f"--cpus-per-task={cpus}", f"--job-name=muster-{launch.gang.job_id}", "--no-requeue"]
+
+
+def _cpus_and_mebibytes(tasks: Mapping[str, Sequence[TaskLaunch]]) -> tuple[int, int]:
+    sizes = [task.member.size for task in next(iter(tasks.values()))]
+    cpus = sum(max(ceil(size.get(CPU, 0) / WHOLE), 1) for size in sizes)
+    # To Slurm, no memory at all means all of the node's.
+    return cpus, sum(max(ceil(size.get(MEMORY, 0) / MIB), LEAST_MEBIBYTES) for size in sizes)
 
 
 def _gres(launch: Launch, tasks: Mapping[str, Sequence[TaskLaunch]]) -> str:
@@ -105,10 +110,19 @@ def submit(settings: SlurmSettings, record: AttemptRecord, node: str, options: S
     raise TurnedAway("sbatch gave no job id")
 
 
+def unchangeable(settings: SlurmSettings, launch: Launch) -> list[str]:
+    """What `changes_for` cannot set. Empty for a job that Slurm would not requeue."""
+    if not (launch.home and launch.batch and launch.batch.spec.requeue):
+        return []
+    return [launch.home.label, sys.executable, settings.state_folder, *settings.sbatch_options]
+
+
 def changes_for(settings: SlurmSettings, record: AttemptRecord, launch: Launch) -> list[str]:
     """What `scontrol update` has to set, for the job of a script's earlier attempt to run this one."""
-    tasks = nodes_of(launch)
+    cpus, memory = _cpus_and_mebibytes(tasks := nodes_of(launch))
     fields = {
+        "MinCPUsNode": cpus,
+        "MinMemoryNode": memory,
         "Partition": settings.partition,
         "ReqNodeList": ",".join(tasks),
         "Gres": _gres(launch, tasks),

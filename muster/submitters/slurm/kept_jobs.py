@@ -6,13 +6,16 @@ Scripts name their checkpoints by SLURM_JOB_ID. A kept job is held, so Slurm nei
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from muster.submitters.local.state import atomic_files
 from muster.submitters.outcomes import Refused, TurnedAway
 from muster.submitters.slurm import job_commands
 from muster.submitters.slurm.attempt_records import AttemptRecord, locked
 from muster.submitters.slurm.controller import Controller, SlurmJob
-from muster.submitters.slurm.task_reports import has_ended
+from muster.submitters.slurm.task_reports import has_ended, is_waiting
+
+_HOLD = ("requeuehold", "State=SpecialExit")
 
 
 class KeptJobs:
@@ -26,22 +29,34 @@ class KeptJobs:
 
     def add(self, record: AttemptRecord, job: SlurmJob) -> None:
         """Follow it with `hold`."""
-        kept = {"id": job.id, "comment": job.comment, "account": record.account, "label": record.job_label}
+        kept = {"id": job.id, "comment": job.comment, "account": record.account, "fits": record.kept_as}
         with locked(self._folder):
             atomic_files.replace(self._folder / str(record.job_id), kept, durable=True)
 
     def hold(self, record: AttemptRecord) -> None:
         with locked(self._folder), suppress(Refused, TurnedAway):
-            self._held(record)
+            kept, job = self._find(record.job_id)
+            if job and has_ended(job) and "next_comment" not in kept:
+                self._scontrol(record, *_HOLD, job.id)
 
-    def reuse(self, record: AttemptRecord, changes: Sequence[str]) -> str | None:
-        """Let the job run for this attempt, and return its id. None if Slurm has lost it, or refuses."""
+    def reuse(self, record: AttemptRecord, comment: str, changes: Sequence[str]) -> str | None:
+        """Let the job run for this attempt, and return its id. None if it is lost, or cannot be used."""
+        path = self._folder / str(record.job_id)
         with locked(self._folder):
-            with suppress(Refused, TurnedAway):
-                if job_id := self._held(record):
-                    self._scontrol(record, "update", f"JobId={job_id}", *changes)
-                    self._scontrol(record, "release", job_id)
-                    return job_id
+            kept, job = self._find(record.job_id)
+            if job and kept["fits"] == record.kept_as:
+                # First, since an update that fails may still have changed the comment.
+                atomic_files.replace(
+                    path, kept | {"comment": job.comment, "next_comment": comment}, durable=True
+                )
+                with suppress(Refused, TurnedAway):
+                    if has_ended(job):
+                        self._scontrol(record, *_HOLD, job.id)
+                    if has_ended(job) or is_waiting(job):
+                        self._scontrol(record, "update", f"JobId={job.id}", f"Comment={comment}", *changes)
+                        self._scontrol(record, "release", job.id)
+                    path.unlink()
+                    return job.id
             self._drop(record.job_id)
         return None
 
@@ -49,24 +64,21 @@ class KeptJobs:
         with locked(self._folder):
             self._drop(job_id)
 
-    def _held(self, record: AttemptRecord) -> str | None:
-        kept = atomic_files.read(self._folder / str(record.job_id))
-        if not kept or kept["label"] != record.job_label or not (job := self._in_slurm(kept)):
-            return None
-        if has_ended(job):
-            self._scontrol(record, "requeuehold", "State=SpecialExit", job.id)
-        return job.id
-
     def _drop(self, job_id: int) -> None:
-        kept = atomic_files.read(path := self._folder / str(job_id))
-        if kept and (job := self._in_slurm(kept)) and not has_ended(job):
+        kept, job = self._find(job_id)
+        if job and is_waiting(job):
             job_commands.cancel(self._controller.settings, kept["account"], [job.id])
-        path.unlink(missing_ok=True)
+        (self._folder / str(job_id)).unlink(missing_ok=True)
 
-    def _in_slurm(self, kept: dict[str, str]) -> SlurmJob | None:
-        """A later attempt gives the job another comment, and a controller that crashed may reuse its id."""
+    def _find(self, job_id: int) -> tuple[dict[str, Any], SlurmJob | None]:
+        """The comment has to agree, since a controller that has crashed may give an id out again."""
+        if not (kept := atomic_files.read(self._folder / str(job_id))):
+            return {}, None
         job = self._controller.jobs(max_age=0).by_id.get(kept["id"])
-        return job if job and (job.comment, job.user) == (kept["comment"], kept["account"]) else None
+        is_it = (
+            job and job.user == kept["account"] and job.comment in (kept["comment"], kept.get("next_comment"))
+        )
+        return kept, job if is_it else None
 
     def _scontrol(self, record: AttemptRecord, *arguments: str) -> None:
         job_commands.run(self._controller.settings, record.account, "scontrol", *arguments)

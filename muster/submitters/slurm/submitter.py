@@ -47,6 +47,8 @@ from muster.submitters.slurm.task_reports import AgentReport, AttemptStatus, has
 
 # How long after the end of a stop's grace an agent may still run, before Slurm is asked to end it.
 _OVERDUE_SECONDS = 20
+# How long a script's next attempt waits for its Slurm job to end, before it gets a new one.
+_STUCK_SECONDS = 600
 _OLD_NODES_SECONDS = 60
 _STARTING_POLL_SECONDS = 0.05
 _SBATCHES_AT_ONCE = 8
@@ -133,7 +135,7 @@ class SlurmSubmitter(SupervisedSubmitter):
         record = AttemptRecord(
             key=launch.gang.key,
             job_id=launch.gang.job_id,
-            job_label=launch.home.label if launch.home and launch.batch and launch.batch.spec.requeue else "",
+            kept_as=job_commands.unchangeable(self.settings, launch),
             account=account.name,
             uid=account.entry.pw_uid,
             state_folder=self.settings.state_folder,
@@ -180,7 +182,7 @@ class SlurmSubmitter(SupervisedSubmitter):
 
         def submit(group: list[str]) -> None:
             first, tasks = group[0], {node: by_node[node] for node in group}
-            if earlier.get(first):
+            if earlier.get(first) and earlier[first][0].state != "SPECIAL_EXIT":
                 job_id = earlier[first][0].id
             elif (self._stops / record.key).exists():
                 return
@@ -201,13 +203,13 @@ class SlurmSubmitter(SupervisedSubmitter):
     def _job_for(self, launch: Launch, record: AttemptRecord, options: Sequence[str], node: str) -> str:
         """The id of the job that was kept from the attempt before, or else of a new one."""
         comment = self._comment(record, node)
-        if record.job_label and launch.gang.attempt > 1:
+        if record.kept_as and launch.gang.attempt > 1:
             # That attempt may not have been cleaned up yet.
             for other in self._records():
-                if other.job_label == record.job_label and other.key != record.key:
+                if other.job_id == record.job_id and other.key != record.key:
                     self.keep_job(other.key)
-            changes = [*job_commands.changes_for(self.settings, record, launch), f"Comment={comment}"]
-            if job_id := self._kept.reuse(record, changes):
+            changes = job_commands.changes_for(self.settings, record, launch)
+            if job_id := self._kept.reuse(record, comment, changes):
                 return job_id
         return job_commands.submit(self.settings, record, node, [*options, f"--comment={comment}"])
 
@@ -284,17 +286,20 @@ class SlurmSubmitter(SupervisedSubmitter):
         return LogPage(data=data, cursor=str(start + len(data)), skipped=start - offset)
 
     def keep_job(self, key: str) -> None:
-        if not (record := self._record(key)) or not record.job_label:
+        if not (record := self._record(key)) or not record.kept_as:
             return
         if not record.gave_up_job:
             jobs = next(iter(self._jobs_of(record, self._controller.jobs(max_age=0)).values()))
-            if not (job := min(jobs, key=lambda job: job.id not in record.job_ids.values(), default=None)):
-                return
-            if not has_ended(job):
+            job = min(jobs, key=lambda job: job.id not in record.job_ids.values(), default=None)
+            if job and has_ended(job):
+                self._kept.add(record, job)
+            elif job and time.time() < (atomic_files.read(self._stops / key) or inf) + _STUCK_SECONDS:
                 raise TurnedAway(f"The Slurm job {job.id} of its last attempt is still {job.state}.")
-            self._kept.add(record, job)
             with locked(self._attempts / key):
-                replace(record, gave_up_job=True).save(self._attempts / key)
+                is_kept = job and has_ended(job)
+                (replace(record, gave_up_job=True) if is_kept else replace(record, kept_as=[])).save(
+                    self._attempts / key
+                )
         self._kept.hold(record)
 
     def kept_jobs(self) -> list[int]:

@@ -18,6 +18,7 @@ from muster.submitters.slurm.node_checks import CLOCK_SECONDS
 
 PENDING_SECONDS = 15
 """How long a job may wait in Slurm for a reason. It allows for the end of the job that had its room."""
+_SILENT_SECONDS = 3 + CLOCK_SECONDS
 _NO_REASON = ("", "None", "Prolog", "Cleaning")
 _ENDED = (
     *("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "PREEMPTED"),
@@ -166,6 +167,7 @@ class AttemptStatus:
         # A script often ends by itself, even with 0, when Slurm has only killed its steps. So Slurm decides.
         if was_requeued:
             task = self._ended(first, task, Cause.REQUEUED, "its Slurm job was requeued")
+            lost = [name for name in lost if name not in self._alive_at_the_stop()]
         elif first.report and not first.has_ended:
             task = replace(task, exit=None)
         elif first.report and task.exit and first.state not in _BY_ITSELF:
@@ -180,6 +182,12 @@ class AttemptStatus:
         task = replace(task, gone=first.has_ended and bool(task.exit))
         names = sorted((name for names in self._record.tasks.values() for name in names), key=_index)
         return dict.fromkeys(names, replace(task, log_end="", peak_memory=None)) | {names[0]: task}
+
+    def _alive_at_the_stop(self) -> set[str]:
+        """The nodes that were reporting when Slurm began to end the job. It may then kill their agents."""
+        reports = {node.name: node.report for node in self._nodes if node.report}
+        began = max((report.ending_at for report in reports.values() if report.ending_at), default=inf)
+        return {name for name, report in reports.items() if report.at > began - _SILENT_SECONDS}
 
     def _as_slurm_says(self, node: _Node, task: TaskReport) -> TaskReport:
         """For a task that has no exit, or one that Slurm may have caused."""

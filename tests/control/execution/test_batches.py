@@ -17,6 +17,7 @@ from control.monitoring import observer
 from control.monitoring.attempt_progress import AttemptProgress
 from control.scheduling import passes
 from jobs.logs.writer import LogWriter
+from jobs.models import Attempt
 from tests.support.documents import cluster, job
 from tests.support.wait import eventually
 
@@ -181,3 +182,19 @@ def test_an_orphan_that_cannot_be_stopped_holds_up_no_other(pool, monkeypatch):
     monkeypatch.setattr(pool.submitter, "forget", forgotten.append)
     orphans.clear(Cluster.objects.get().pk)
     assert forgotten == ["sound"]
+
+
+def test_a_back_end_keeps_a_job_only_between_its_attempts(pool, monkeypatch):
+    kept = []
+    monkeypatch.setattr(
+        pool.submitter, "keep_job", lambda key: kept.append(Attempt.objects.get(key=key).job_id)
+    )
+    monkeypatch.setattr(pool.submitter, "kept_jobs", lambda: list(kept))
+    monkeypatch.setattr(pool.submitter, "drop_job", kept.remove)
+    once, twice = pool.admin.submit(job("true")), pool.admin.submit(job("exit 1", retries=1))
+    pool.until(lambda: (pool.admin.state(once), pool.admin.state(twice)) == ("succeeded", "failed"))
+    waiting = pool.admin.submit(job("true") | {"not_before": "2100-01-01T00:00:00Z"})
+    assert kept == [twice]
+    kept += [waiting, 1000]
+    orphans.clear(Cluster.objects.get().pk)
+    assert kept == [waiting]

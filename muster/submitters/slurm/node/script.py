@@ -50,7 +50,7 @@ class _Script:
             env.pop(name, None)
         if env.pop(steps.NEW_JOB_ID, None):
             print(
-                f"[muster] Slurm could not keep its job, so SLURM_JOB_ID is now {env['SLURM_JOB_ID']}.",
+                f"[muster] This attempt has a new Slurm job, so SLURM_JOB_ID is now {env['SLURM_JOB_ID']}.",
                 flush=True,
             )
         given = orders["allocation"]
