@@ -49,7 +49,8 @@ class Guest:
     def running(self, *, packages=None, clock_ahead=0):
         """What it writes is gone afterwards. It can mount the folder `packages`, read-only."""
         clock = datetime.now(UTC) + timedelta(seconds=clock_ahead)
-        boot = f"root=/dev/vda rw console=ttyS0 mitigations=off systemd.hostname={self.name}"
+        # With programs at fixed addresses, QEMU need not translate them again for each process.
+        boot = f"root=/dev/vda rw console=ttyS0 mitigations=off norandmaps systemd.hostname={self.name}"
         command = [
             "qemu-system-x86_64",
             "-accel",
