@@ -36,7 +36,7 @@ class AttemptRecord:
     ends_for_reservation: bool = False
     """That limit ends them just before a reservation of Slurm's."""
     gave_up_job: bool = False
-    """It has ended, and its Slurm job is kept for the next attempt."""
+    """It has ended, and must leave its Slurm job alone, which the next attempt may have."""
     runs: dict[str, int] = field(default_factory=dict)
     """The latest run of each task that has been restarted."""
     job_ids: dict[str, str] = field(default_factory=dict)

@@ -296,10 +296,7 @@ class SlurmSubmitter(SupervisedSubmitter):
             elif job and time.time() < (atomic_files.read(self._stops / key) or inf) + _STUCK_SECONDS:
                 raise TurnedAway(f"The Slurm job {job.id} of its last attempt is still {job.state}.")
             with locked(self._attempts / key):
-                is_kept = job and has_ended(job)
-                (replace(record, gave_up_job=True) if is_kept else replace(record, kept_as=[])).save(
-                    self._attempts / key
-                )
+                replace(record, gave_up_job=True).save(self._attempts / key)
         self._kept.hold(record)
 
     def kept_jobs(self) -> list[int]:
