@@ -159,7 +159,7 @@ def test_a_silent_controller_gives_no_list(slurm, monkeypatch, fault, words):
     controller = connect()
     controller.jobs(), controller.nodes()
     with getattr(slurm, fault)(), ThreadPoolExecutor() as threads:
-        questions = controller.jobs, lambda: controller.nodes(0), connect().nodes
+        questions = lambda: controller.jobs(0), lambda: controller.nodes(0), connect().nodes
         for asking in [threads.submit(question) for question in questions]:
             with pytest.raises(Unreachable, match=words):
                 asking.result()
@@ -172,7 +172,6 @@ def test_a_silent_controller_gives_no_list(slurm, monkeypatch, fault, words):
 
 @pytest.mark.slow
 def test_jobs_that_become_hidden_are_not_taken_for_ended(slurm, monkeypatch):
-    monkeypatch.setattr(module, "FRESH_SECONDS", 0)
     run = module.run_to_end
     monkeypatch.setattr(
         module, "run_to_end", lambda argv, *rest: run([*slurm.wrapper("muster"), *argv], *rest)
@@ -184,7 +183,7 @@ def test_jobs_that_become_hidden_are_not_taken_for_ended(slurm, monkeypatch):
         slurm.submit("--hold", SLEEP, account="ada")
         assert slurm.output("squeue", "--noheader", account="muster") == ""
         with as_the_server(), pytest.raises(Unreachable, match="hides other accounts' jobs from muster"):
-            controller.jobs()
+            controller.jobs(0)
 
 
 @pytest.mark.slow
