@@ -13,13 +13,16 @@
       cd /etc/munge
       base64 --decode >new.key
       chown munge: new.key
-      if cmp -s new.key munge.key; then rm new.key; else mv new.key munge.key; echo new; fi
+      if cmp -s new.key munge.key; then rm new.key; exit; fi
+      mv new.key munge.key
+      # Not by a handler: if that did not run, the next run would find the key in place and restart nothing.
+      systemctl restart munge
+      echo new
     stdin: "{{ munge_key.content }}"
   register: key
   changed_when: key.stdout == 'new'
   when: not is_server
   no_log: true
-  notify: Restart munge
 
 - name: Have the GPUs' device files made before slurmd starts
   ansible.builtin.copy:
