@@ -209,6 +209,14 @@ def test_agents_that_slurm_kills_in_a_requeue_are_no_lost_nodes(script, silent_f
     assert script.causes("PENDING", restarts=1) == [cause] * 2
 
 
+@pytest.mark.parametrize("state", ["CANCELLED", "SPECIAL_EXIT"])
+def test_a_kept_job_that_was_replaced_does_not_end_the_attempt(script, state):
+    script.record.job_ids = {"a": "8", "b": "8"}
+    assert script.causes(state, restarts=1, asked_at=SUBMITTED - 1) == [None] * 2
+    script.report("a")
+    assert script.causes(state, restarts=1, asked_at=SUBMITTED - 1) == [None] * 2
+
+
 def test_a_script_may_requeue_in_the_grace_after_its_time_limit(script):
     script.report("a", 0, "time_limit")
     script.report("b", 143, "time_limit")

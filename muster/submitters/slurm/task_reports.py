@@ -116,6 +116,9 @@ class AttemptStatus:
 
     def _node(self, name: str, jobs: Sequence[SlurmJob]) -> _Node:
         report, record = AgentReport.read(self._record, name), self._record
+        if record.is_script and self._asked_at <= record.submitted_by.get(name, 0):
+            # So early a list may show only a kept job that was tried for this attempt, and dropped.
+            jobs = [job for job in jobs if job.id == record.job_ids.get(name)]
         # A repeated sbatch can make a second job, which finds no orders.
         job = min(jobs, key=lambda job: (not report or job.id != report.job, has_ended(job)), default=None)
         if job or name in record.job_ids or report:
