@@ -80,7 +80,10 @@ def test_a_plugin_that_is_absent_or_raises_and_a_queue_without_its_cluster_are_f
 def test_what_yarn_lacks_is_named(manager):  # noqa: F811
     away = f"127.0.0.1:{free_port()}"
     manager.replies["/ws/v1/cluster/nodes"] = {"nodes": {"node": [node("a") | {"nodeHTTPAddress": away}]}}
+    manager.replies["/conf"] = {"properties": [{"key": "fs.defaultFS", "value": "viewfs://all"}]}
     found = of_cluster(manager.cluster | {"partition": "gpus"})
+    assert "viewfs://all, is not HDFS" in found["service files:h"]
+    assert "remove old muster-* folders in /user/muster/.yarn/services" in found["service files:h"]
     assert "yarn.webapp.api-service.enable" in found["services:h"]
     assert f"fault: {away} does not answer" in found["node managers:h"]
     assert "fault: No node of the cluster's partition" in found["gpus:h"]

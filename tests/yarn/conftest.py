@@ -9,6 +9,14 @@ from tests.support.services import lacking
 from tests.yarn.hadoop import PATIENCE, Hadoop
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.failed and (hadoop := (item.funcargs or {}).get("started_hadoop")):
+        report.sections.append(("Hadoop's warnings", hadoop.warnings()))
+    return report
+
+
 @pytest.fixture(scope="session")
 def started_hadoop(tmp_path_factory, needs):
     needs("java", "Install Java 11 or later.")

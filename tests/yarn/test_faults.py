@@ -3,6 +3,7 @@
 import json
 import socket
 import threading
+from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -11,6 +12,8 @@ from control.maintenance.configuration import configure_clusters
 from muster.specs.errors import Refusal
 from muster.submitters.protocol import Refused, TurnedAway
 from muster.submitters.yarn.applications import SERVICES, refusal_in
+from muster.submitters.yarn.rest_client import Rest
+from muster.submitters.yarn.service_files import ServiceFiles
 from tests.support.documents import job
 
 
@@ -98,6 +101,37 @@ def test_a_submit_whose_answer_was_lost_is_not_sent_again(make_pool, manager, cl
         pool.settle()
         clock.advance("10s")
     assert manager.asked.count(("POST", SERVICES)) == 1
+
+
+def test_files_are_removed_by_the_name_node_that_is_active(manager):
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        closed = f"127.0.0.1:{unused.getsockname()[1]}"
+    configuration = {
+        "fs.defaultFS": "hdfs://Main",
+        "hadoop.tmp.dir": "/tmp/hadoop-yarn",
+        "yarn.service.base.path": "hdfs://Main/apps",
+        "dfs.namenode.http-address.Main.a": closed,
+        "dfs.namenode.http-address.Main.b": f"127.0.0.1:{manager.server_port}",
+    }
+    manager.replies["*"] = {"boolean": True}
+    with closing(Rest([manager.cluster["url"]], "muster")) as rest:
+        ServiceFiles(rest, configuration).remove("muster-1", "ada")
+    assert manager.asked == [
+        ("DELETE", "/webhdfs/v1/apps/services/muster-1"),
+        ("DELETE", "/webhdfs/v1/tmp/hadoop-yarn/.yarn/services/muster-1"),
+    ]
+
+
+def test_an_attempt_is_forgotten_even_if_its_files_cannot_be_removed(make_pool, manager, caplog):
+    manager.replies["/conf"] = {"properties": [{"key": "fs.defaultFS", "value": "viewfs://all"}]}
+    manager.replies[SERVICES] = (202, {}, {})
+    pool = make_pool(manager.cluster)
+    pool.admin.submit(job())
+    pool.until(lambda: ("POST", SERVICES) in manager.asked)
+    [key] = pool.submitter.observe()
+    pool.submitter.forget(key)
+    assert not pool.submitter.observe()
+    assert "are not removed. The cluster's file system, viewfs://all, is not HDFS." in caplog.text
 
 
 def test_others_containers_and_nodes_that_are_away_are_not_given_out(make_pool, manager):

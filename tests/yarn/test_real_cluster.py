@@ -204,12 +204,39 @@ def test_cancel_gives_tasks_their_grace_and_leaves_nothing(on_yarn, hadoop):
 def test_an_unknown_queue_fails_the_job_and_a_stopped_one_requeues_it(on_yarn, hadoop):
     pool = on_yarn()
     pool.queues({"name": "default", "yarn_queue": "nowhere"}, {"name": "b", "yarn_queue": "closed"})
-    assert "unknown queue: nowhere" in pool.run(job("true"), "failed")["reason"]
+    before = hadoop.zookeeper_connections()
+    for _ in range(3):
+        assert "unknown queue: nowhere" in pool.run(job("true"), "failed")["reason"]
+    wait_for(lambda: hadoop.zookeeper_connections() <= before + 1)
     waits = pool.admin.submit(job("true", queue="b"))
     pool.until(lambda: len(pool.admin.job(waits)["attempts"]) > 1)
     assert "Queue root.closed is STOPPED" in pool.admin.job(waits)["attempts"][0]["reason"]
     pool.admin.cancel(waits)
     until_clean(pool, hadoop)
+
+
+def test_jobs_wait_for_a_full_queue_at_the_cost_of_one_connection_to_zookeeper(on_yarn, hadoop):
+    pool, before = on_yarn(), hadoop.zookeeper_connections()
+    pool.queues({"name": "default", "yarn_queue": "single"})
+    jobs = [pool.admin.submit(job("true")) for _ in range(3)]
+    ended = [pool.reach(job_id, "succeeded") for job_id in jobs]
+    refused = [attempt["reason"] for each in ended for attempt in each["attempts"][:-1]]
+    assert len(refused) >= 2
+    assert all("Queue root.single already has 1 applications" in reason for reason in refused)
+    until_clean(pool, hadoop)
+    wait_for(lambda: hadoop.zookeeper_connections() <= before + 1)
+
+
+def test_an_ended_job_leaves_no_files_and_no_connection_to_zookeeper(on_yarn, hadoop):
+    pool, before = on_yarn(), hadoop.zookeeper_connections()
+    folders = "/user/muster/.yarn/services", f"{hadoop.folder}/tmp/.yarn/services"
+    running = pool.reach(pool.admin.submit(job("sleep 600")), "running")
+    [service] = (application["name"] for application in hadoop.live())
+    assert all(service in hadoop.names_in_hdfs(folder) for folder in folders)
+    pool.admin.cancel(running["id"])
+    until_clean(pool, hadoop)
+    assert not any(service in hadoop.names_in_hdfs(folder) for folder in folders)
+    wait_for(lambda: hadoop.zookeeper_connections() <= before)
 
 
 def test_an_incomplete_gang_runs_nothing_and_is_requeued(on_yarn, hadoop, tmp_path, clock):

@@ -1,6 +1,7 @@
 """Submits, lists and kills Muster's applications through the ResourceManager's REST API."""
 
 import re
+import time
 from dataclasses import dataclass
 from typing import Self
 
@@ -14,6 +15,13 @@ SERVICES = "/app/v1/services"
 _LIVE = ("NEW", "NEW_SAVING", "SUBMITTED", "ACCEPTED", "RUNNING")
 # A submit can be slow: if its framework tarball is not in place, YARN first copies every jar.
 _SUBMIT_TIMEOUT = httpx.Timeout(45, connect=3)
+_TRIAL_SECONDS = 10
+_EMPTY: Object = {
+    "application-name": "muster-queue-check",
+    "application-type": "muster-queue-check",
+    "unmanaged-AM": True,
+    "am-container-spec": {},
+}
 _MASTER = re.compile(r"//([^/]+)/node/containerlogs/(container_(?:e\d+_)?(\d+_\d+)_(\d+)_\d+)")
 _TRANSIENT = re.compile(r"already has|cannot accept submission|maximum.*applications", re.IGNORECASE)
 _PERMANENT = re.compile(
@@ -112,12 +120,35 @@ class Applications:
         if not reply.is_success:
             raise refusal_in(diagnostics_of(reply))
 
+    def try_queue(self, queue: str | None, user: str) -> None:
+        """Raise what `submit` would if the queue refuses the user, but leak nothing in the ResourceManager.
+
+        When YARN refuses a service it deletes it, at the cost that `service_files` describes. So this submits
+        a plain application without a master, which takes no resources, and kills it.
+        """
+        try:
+            if reason := self._refusal_of_an_empty_application(queue, user):
+                raise refusal_in(reason)
+        except (Unreachable, httpx.HTTPStatusError) as error:
+            raise TurnedAway(f"Muster could not check the YARN queue: {error}") from None
+
+    def _refusal_of_an_empty_application(self, queue: str | None, user: str) -> str | None:
+        made = self._rest.call("POST", f"{CLUSTER}/apps/new-application", user=user).raise_for_status()
+        route = f"{CLUSTER}/apps/{(application_id := made.json()['application-id'])}"
+        body = _EMPTY | {"application-id": application_id} | ({"queue": queue} if queue else {})
+        if not (reply := self._rest.call("POST", f"{CLUSTER}/apps", body=body, user=user)).is_success:
+            return diagnostics_of(reply)
+        deadline = time.monotonic() + _TRIAL_SECONDS
+        while (trial := Application.parse(self._rest.get(route, user=user)["app"])).is_live:
+            if time.monotonic() > deadline:
+                raise Unreachable(f"{application_id} is still {trial.state}.")
+            if trial.state == "ACCEPTED":
+                self.kill(trial, "It only checked that the queue takes applications.")
+            time.sleep(0.1)
+        return trial.diagnostics if trial.state == "FAILED" else None
+
     def kill(self, application: Application, why: str) -> None:
         route, body = f"{CLUSTER}/apps/{application.id}/state", {"state": "KILLED", "diagnostics": why}
         reply = self._rest.call("PUT", route, body=body, user=application.user)
         if not reply.is_success and reply.status_code != 404:
             raise OSError(f"YARN would not kill {application.id}: {diagnostics_of(reply)}")
-
-    def remove_files(self, key: str, user: str) -> None:
-        """Remove the service's files from the cluster's file system. YARN answers 400 if there are none."""
-        self._rest.call("DELETE", f"{SERVICES}/{self.name_of(key)}", user=user)

@@ -1,4 +1,4 @@
-"""`muster doctor` checks for a YARN cluster: its daemons, its queues and its GPUs."""
+"""`muster doctor` checks for a YARN cluster: its daemons, its file system, its queues and its GPUs."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
@@ -10,7 +10,9 @@ from muster.specs.quantities import GPU
 from muster.submitters.protocol import Finding, Origin, Unreachable
 from muster.submitters.yarn import cluster_nodes
 from muster.submitters.yarn.applications import SERVICES
+from muster.submitters.yarn.job_resolver import JobResolver
 from muster.submitters.yarn.rest_client import CLUSTER, Object, Rest, as_list, diagnostics_of
+from muster.submitters.yarn.service_files import ServiceFiles
 from muster.submitters.yarn.settings import YarnSettings
 
 MANAGERS_TRIED = 3
@@ -23,6 +25,7 @@ def diagnose(settings: YarnSettings, origins: Sequence[Origin]) -> Iterator[Find
             yield Finding.ok("resource manager", f"It answers. NodeManagers that it knows: {len(nodes):,}.")
             yield _services(rest)
             yield from _node_managers(rest, nodes)
+            yield _service_files(rest, settings)
             yield from _queues(rest, origins)
             yield _gpus(nodes, settings)
         except Unreachable as error:
@@ -50,6 +53,17 @@ def _node_managers(rest: Rest, nodes: Mapping[str, Object]) -> Iterator[Finding]
         except httpx.HTTPError as error:
             fix = "Muster reads logs there. Let this machine resolve the nodes' names, and reach their ports."
             yield Finding.fault("node managers", f"{address} does not answer: {error!r}.", fix)
+
+
+def _service_files(rest: Rest, settings: YarnSettings) -> Finding:
+    files = ServiceFiles(rest, JobResolver(rest, settings).configuration().values)
+    try:
+        files.check(settings.user)
+    except Unreachable as error:
+        folders = " and ".join(files.folders(settings.user))
+        fix = f"Let this machine reach WebHDFS on the NameNodes, or remove old muster-* folders in {folders}."
+        return Finding.warning("service files", f"Muster cannot remove the files of ended jobs. {error}", fix)
+    return Finding.ok("service files", "WebHDFS answers, so Muster removes the files of ended jobs.")
 
 
 def _queues(rest: Rest, origins: Sequence[Origin]) -> Iterator[Finding]:

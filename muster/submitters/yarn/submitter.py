@@ -1,5 +1,6 @@
 """The `yarn` submitter's entry point. YARN has no gangs, so each container waits until all are up."""
 
+import logging
 import threading
 import time
 from collections import Counter, defaultdict
@@ -41,13 +42,18 @@ from muster.submitters.yarn.attempt_status import AttemptStatus, Probe
 from muster.submitters.yarn.job_resolver import JobResolver
 from muster.submitters.yarn.node_managers import NodeManagers
 from muster.submitters.yarn.poller import Poller
-from muster.submitters.yarn.rest_client import NotDelivered, Rest
+from muster.submitters.yarn.rest_client import NotDelivered, Object, Rest
+from muster.submitters.yarn.service_files import ServiceFiles
 from muster.submitters.yarn.settings import YarnSettings
 from muster.submitters.yarn.task_meter import TaskMeter
+
+logger = logging.getLogger(__name__)
 
 OVERDUE_SECONDS = 10
 """The application is killed this long after the grace, since its wrappers may have missed the stop."""
 KILL_SECONDS = 10
+REFUSAL_SECONDS = 30 * 86400
+"""For this long after a queue has refused a user, it is tried before each of their submits."""
 
 
 class YarnSubmitter(Submitter):
@@ -126,9 +132,20 @@ class YarnSubmitter(Submitter):
         if not self._records.create(key, submission):
             return
         try:
-            self._applications.submit(body, submission.user)
+            self._submit(body, submission.user)
         except (NotDelivered, Refused, TurnedAway):
             self._records.drop(key)
+            raise
+
+    def _submit(self, service: Object, user: str) -> None:
+        notes, refused = self.context.notes, f"refused/{user}/{service.get('queue', '')}/"
+        notes.remove(refused, older_than=REFUSAL_SECONDS)
+        if notes.read(refused):
+            self._applications.try_queue(service.get("queue"), user)
+        try:
+            self._applications.submit(service, user)
+        except (Refused, TurnedAway):
+            notes.add(refused, True)
             raise
 
     def observe(self) -> Mapping[str, Observation]:
@@ -240,8 +257,15 @@ class YarnSubmitter(Submitter):
             self._applications.kill(application, "Its tasks have ended. Muster has their outcome.")
             time.sleep(0.2)
         if user := (application and application.user) or (record and record.submission.user):
-            self._applications.remove_files(key, user)
+            self._remove_files(self._applications.name_of(key), user)
         self._records.drop(key)
+
+    def _remove_files(self, service: str, user: str) -> None:
+        try:
+            ServiceFiles(self._rest, self._resolver.configuration().values).remove(service, user)
+        except Unreachable as error:
+            # Not raised: a rerun waits for `forget`, and the NameNodes may never be within reach.
+            logger.warning("The files of the YARN service %s are not removed. %s", service, error)
 
     def close(self) -> None:
         self._poller.close()
