@@ -12,6 +12,7 @@ import subprocess
 import time
 import xml.etree.ElementTree as xml
 from contextlib import suppress
+from http.cookiejar import CookieJar, DefaultCookiePolicy
 from pathlib import Path
 
 import httpx
@@ -57,7 +58,11 @@ class Hadoop:
         self.zookeeper, self._hdfs, self._webhdfs = (self._ports.pop() for _ in range(3))
         self.urls = {name: f"http://127.0.0.1:{self._ports.pop()}" for name in MANAGERS}
         self.conf = folder / "conf"
-        self.http = httpx.Client(trust_env=False, params={"user.name": "tester"}, timeout=30)
+        # Hadoop trusts a cookie over user.name.
+        no_cookies = CookieJar(DefaultCookiePolicy(allowed_domains=[]))
+        self.http = httpx.Client(
+            trust_env=False, params={"user.name": "tester"}, cookies=no_cookies, timeout=30
+        )
 
     def start(self):
         self._configure()
