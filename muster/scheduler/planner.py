@@ -7,23 +7,20 @@ A pass has these steps (see `_Pass.run`):
 3. Start the jobs that have stopped in order to be resized.
 4. Renew the other reservations of earlier passes.
 5. Give each waiting job its turn, in which it tries to start, then to preempt, then to reserve.
+   If a job gives up its reservation, those that were refused before it get another turn.
 6. Give the room that is left to elastic jobs, and to `anytime` jobs that have no budget.
 7. Stop the jobs that are in the way of a booking.
 """
 
-from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence, Set
+from dataclasses import replace
 from functools import partial
-from itertools import chain, count
-from math import inf
 from operator import itemgetter
 
 from muster.scheduler.active_reservation import ActiveReservation, Candidate
 from muster.scheduler.decisions import EndedReservation, Plan, Start, start_on
 from muster.scheduler.model.families import SizeRange
-from muster.scheduler.model.snapshot import Job, Request, Reservation, Running, Snapshot, WaitingClass
+from muster.scheduler.model.snapshot import Job, Request, Running, Snapshot, WaitingClass
 from muster.scheduler.pass_state import PassState
 from muster.scheduler.placement.gangs import Placement, place_on
 from muster.scheduler.placement.gpu_variants import Variant
@@ -33,8 +30,18 @@ from muster.scheduler.steps.booked_room import booked_room
 from muster.scheduler.steps.futility import Futility
 from muster.scheduler.steps.order import Order
 from muster.scheduler.steps.preemption import Eviction, could_preempt, find_claim, renew_claim
+from muster.scheduler.steps.refusals import Refusals
 from muster.scheduler.steps.renewal import LaterReservations
-from muster.scheduler.steps.reservation import Reserver, Scope, find_reservation, scopes_awaited, scopes_of
+from muster.scheduler.steps.renewal_order import renewal_order, with_positions
+from muster.scheduler.steps.reservation import (
+    Reserver,
+    Scope,
+    could_reserve_in,
+    find_reservation,
+    scopes_awaited,
+    scopes_of,
+    scopes_taken,
+)
 from muster.scheduler.steps.resizing import Resizer, only_shrinks, resume, resuming, wait_before_growing
 from muster.scheduler.steps.ruled_out import RuledOut
 from muster.scheduler.steps.victims import Victims
@@ -49,19 +56,6 @@ def plan(snapshot: Snapshot) -> Plan:
     return _Pass(snapshot).run()
 
 
-@dataclass
-class _Refusals:
-    """What has failed for one job class in this pass.
-
-    Free room only shrinks during a pass, so later jobs of the class skip those searches.
-    """
-
-    tries: set[SearchKey] = field(default_factory=set)
-    span: float | None = None
-    """The shortest span (time limit plus grace) of a job that could not start."""
-    could_not_reserve: bool = False
-
-
 class _Pass:
     def __init__(self, snapshot: Snapshot) -> None:
         self._state = PassState(snapshot)
@@ -71,18 +65,17 @@ class _Pass:
         self._ended: dict[int, EndedReservation] = {}
         self._done: set[int] = set()
         """The ids of the jobs that need no further turn in this pass."""
-        self._refusals = defaultdict[object, _Refusals](_Refusals)
+        self._refusals = Refusals(self._state, self._done)
         self._new_claims = 0
-        self._awaited_scopes: set[Scope] = set()
+        self._awaited_scopes = frozenset[Scope]()
         """No job may begin to reserve in these scopes, because a job ahead needs them all at once."""
-        self._refused_to_reserve: list[Candidate] = []
+        self._refused: list[tuple[WaitingClass, Job, frozenset[Scope]]] = []
+        """In order, the jobs that could reserve no nodes, each with the scopes that those ahead await."""
         self._ruled_out = RuledOut(self._state)
-        self._passed_over: list[WaitingClass] = []
-        """The classes that count as refused to reserve, though they were ruled out without a turn."""
         self._later = LaterReservations(self._state)
 
     def run(self) -> Plan:
-        reserving = sorted(self._state.snapshot.reserving_jobs, key=_renewal_order)
+        reserving = sorted(self._state.snapshot.reserving_jobs, key=renewal_order)
         renewable, paused = self._set_aside_jobs_in_outage(reserving)
         self._renew_claims(renewable)
         for waiting, job in resuming(self._state):
@@ -124,13 +117,48 @@ class _Pass:
         self._later = LaterReservations(self._state)
 
     def _give_turns(self) -> None:
-        for waiting, job in Order(self._state).turns(self._following, self._ruled_out, self._pass_over):
-            scopes_before = len(self._awaited_scopes)
-            failed = self._take_turn(waiting, job)
-            if not failed or len(self._awaited_scopes) > scopes_before:
-                self._ruled_out.forget()
-            if failed:
-                self._ruled_out.extend(waiting, job, self._all_fail)
+        turns = Order(self._state).turns(self._refusals.following, self._ruled_out, self._pass_over)
+        for waiting, job in turns:
+            self._give_turn(waiting, job)
+
+    def _give_turn(self, waiting: WaitingClass, job: Job) -> set[Scope]:
+        """Returns the scopes that the job has given up, and that no job ahead of it has taken."""
+        state, awaited = self._state, self._awaited_scopes
+        before = state.reservations.get(job.id)
+        failed = self._take_turn(waiting, job)
+        if not failed or self._awaited_scopes != awaited:
+            self._ruled_out.forget()
+        if failed:
+            self._ruled_out.extend(waiting, job, self._all_fail)
+        after = state.reservations.get(job.id)
+        still_wants_nodes = job.reservation and job.id not in self._done and not (after and after.placement)
+        freed = scopes_of(before) - scopes_taken(state) if before else set()
+        freed = freed and self._offer(freed)
+        if still_wants_nodes or (failed and job.reserves_after <= state.now):
+            self._refused.append((waiting, job, awaited))
+        return freed
+
+    def _offer(self, freed: set[Scope]) -> set[Scope]:
+        """Gives the refused jobs another turn until the scopes are taken. Returns those that are left.
+
+        Otherwise a reservation would always pass to a job behind its holder, and never to one ahead of it.
+        """
+        state, refused, awaited = self._state, self._refused, self._awaited_scopes
+        self._refused, self._awaited_scopes = [], frozenset()
+        for waiting, job, awaited_ahead in refused:
+            is_ruled_out = self._ruled_out.standing_of(waiting, job) is not None
+            if is_ruled_out or not could_reserve_in(waiting.request, freed):
+                self._refused.append((waiting, job, awaited_ahead))
+                continue
+            self._awaited_scopes |= awaited_ahead
+            if not job.reservation:
+                self._refusals.of(waiting).could_not_reserve = False
+            freed |= self._give_turn(waiting, job)
+            if job.id in state.reservations:
+                freed -= scopes_taken(state)
+        self._awaited_scopes |= awaited
+        self._ruled_out.forget()
+        return freed
 
     def _enlarge_starts(self, resizer: Resizer) -> None:
         state = self._state
@@ -166,10 +194,6 @@ class _Pass:
             else:
                 full.add(waiting.id)
 
-    def _refusals_key(self, waiting: WaitingClass) -> object:
-        """With bookings, a shorter job may reserve or preempt where a longer one could not."""
-        return (waiting.id, waiting.jobs[0].time_limit) if self._state.bookings.by_cluster else waiting.id
-
     def _all_fail(self, sizes: SizeRange, job: Job) -> bool:
         if self._state.bookings.held_by(sizes.smallest):
             return False
@@ -182,13 +206,14 @@ class _Pass:
 
     def _pass_over(self, waiting: WaitingClass, position: int) -> int | None:
         """Notes what the job's turn would have found, and names the next job of its class."""
-        self._passed_over.append(waiting)
-        if position + 1 == len(waiting.jobs):
+        job = waiting.jobs[position]
+        self._refused.append((waiting, job, self._awaited_scopes))
+        if waiting.count == 1:
             return None
-        refusals = self._refusals[self._refusals_key(waiting)]
-        refusals.span = min(waiting.jobs[position].span, inf if refusals.span is None else refusals.span)
+        refusals = self._refusals.of(waiting)
+        refusals.could_not_start(job)
         refusals.could_not_reserve = True
-        return self._following(waiting, position + 1)
+        return self._refusals.following(waiting, position + 1)
 
     def _build_plan(
         self, reserving: _WaitingJobs, paused: Sequence[Job], could_grow: Sequence[Running]
@@ -211,7 +236,7 @@ class _Pass:
         state.set_ignored(frozenset())
         state.set_closed(NONE_CLOSED)
         earlier = {job.id: job.reservation for _, job in reserving}
-        reservations = _with_positions(state.claims | state.reservations, earlier)
+        reservations = with_positions(state.claims | state.reservations, earlier)
         reservations |= {
             job.id: job.reservation for job in paused if job.reservation and not self._times_out(job)
         }
@@ -279,28 +304,9 @@ class _Pass:
         if not challenged and len(apart) == len(variants) and job.id in state.reservations:
             self._done.add(job.id)
 
-    def _following(self, waiting: WaitingClass, start: int) -> int | None:
-        """The position of the class's next job that is not done, and would not repeat a failure."""
-        jobs, refusals = waiting.jobs, self._refusals.get(self._refusals_key(waiting))
-        if not (refusals or waiting.reserving):
-            return start if start < len(jobs) else None
-        span_to_beat = refusals.span if refusals and refusals.could_not_reserve else None
-        positions: Sequence[int] = range(start, len(jobs))
-        if span_to_beat is not None and span_to_beat <= waiting.shortest_span:
-            positions = waiting.reserving[bisect_left(waiting.reserving, start) :]
-        for position in positions:
-            job = jobs[position]
-            if (
-                job.id not in self._done
-                if job.reservation
-                else span_to_beat is None or job.span < span_to_beat
-            ):
-                return position
-        return None
-
     def _take_turn(self, waiting: WaitingClass, job: Job) -> bool:
         """Tries to start the job, then to preempt, then to reserve. True if that surely changed nothing."""
-        state, refusals = self._state, self._refusals[self._refusals_key(waiting)]
+        state, refusals = self._state, self._refusals.of(waiting)
         if job.id in self._done:
             return False
         if job.reservation:
@@ -312,7 +318,7 @@ class _Pass:
         variants = state.permitted_variants(waiting.request)
         if self._try_start(waiting, job, variants, refusals.tries):
             return False
-        refusals.span = min(job.span, inf if refusals.span is None else refusals.span)
+        refusals.could_not_start(job)
         if refusals.could_not_reserve:
             return True
         if self._try_claim(waiting, job, variants):
@@ -321,7 +327,6 @@ class _Pass:
             if self._try_reserve(waiting, job, variants):
                 return False
             refusals.could_not_reserve = True
-            self._refused_to_reserve += (Candidate(waiting.request, job, variant) for variant in variants)
         return True
 
     def _take_turn_while_reserving(self, waiting: WaitingClass, job: Job) -> None:
@@ -395,9 +400,9 @@ class _Pass:
         # A job that has reserved nodes ignores the awaited scopes. One that has reserved only quota must
         # still keep out of the awaited device groups.
         if job.reservation:
-            awaited_scopes = {
+            awaited_scopes = frozenset(
                 scope for scope in awaited_scopes if job.reservation.queue and not isinstance(scope, str)
-            }
+            )
         search = partial(find_reservation, state, waiting, job, variants, awaited_scopes)
         found = self._later.sparing(waiting.request.cluster, search, itemgetter(0))
         if not (found and found[0].placement):
@@ -464,41 +469,9 @@ class _Pass:
         def is_no_higher(request: Request) -> bool:
             return request.queue != served.queue or state.priority_lead(request, reservation.request) <= 0
 
-        passed_over = (
-            Candidate(waiting.request, waiting.jobs[0], variant)
-            for waiting in self._passed_over
-            if is_no_higher(waiting.request)
+        return any(
+            state.contends(Candidate(waiting.request, job, variant), reservation.candidate)
+            for waiting, job, _ in self._refused
+            if not job.reservation and is_no_higher(waiting.request)
             for variant in state.permitted_variants(waiting.request)
         )
-        return any(
-            is_no_higher(candidate.request) and state.contends(candidate, reservation.candidate)
-            for candidate in chain(self._refused_to_reserve, passed_over)
-        )
-
-
-def _renewal_order(pair: tuple[WaitingClass, Job]) -> tuple[bool, int, int]:
-    """Sort key: claims, then reservations of nodes, then those of quota from the top of the tree down.
-
-    In this order, no job waits for a job that is behind it.
-    """
-    reservation = pair[1].reservation
-    assert reservation is not None
-    return not reservation.claim, reservation.queue.count("."), reservation.position
-
-
-def _with_positions(
-    active: Mapping[int, ActiveReservation], earlier: Mapping[int, Reservation | None]
-) -> dict[int, Reservation]:
-    """Gives each reservation its position in the order of renewal.
-
-    A new one goes last, and so does one that changed from quota to nodes or back.
-    """
-    positions = count(max((record.position for record in earlier.values() if record), default=0) + 1)
-    numbered = {}
-    for job_id, reservation in active.items():
-        before = earlier.get(job_id)
-        stays = before and bool(before.queue) == bool(reservation.record.queue)
-        numbered[job_id] = replace(
-            reservation.record, position=before.position if before and stays else next(positions)
-        )
-    return numbered

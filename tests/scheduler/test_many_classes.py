@@ -52,6 +52,19 @@ def test_ruling_out_ranges_of_sizes_changes_no_decision(histories):
     assert sum(passed_over) > len(passed_over)
 
 
+def test_the_job_that_reserves_next_is_the_same_whether_its_class_was_ruled_out_or_had_a_turn():
+    def reserving(small_family):
+        pool = running(job(gpu=2, limit="1h"), max={"gpu": 2})
+        pool.submit(job(gpu=1, limit="9h"))
+        # By their limits, the first of each pair is ahead of the reserving job, and the second behind it.
+        pool.submit(*(job(gpu=2, memory=f"{n}Gi", limit=limit) for n in (1, 2, 3) for limit in ("2h", "20h")))
+        with patch.object(families, "SMALL_FAMILY", small_family):
+            pool.wait("1h")
+        return list(pool.reserving)
+
+    assert reserving(2) == reserving(inf) == [3]
+
+
 def crowded(pool, least_mib=1024, **settings):
     """The pool's snapshot with a class for each of CLASSES amounts of memory, the largest first."""
     amounts = range(least_mib + CLASSES, least_mib, -1)

@@ -66,6 +66,49 @@ def test_a_stream_of_small_jobs_does_not_starve_a_gang(limit):
     assert gang in pool.running
 
 
+def behind_a_backlog(pool, queue):
+    """Four of ada's one-hour jobs run, and end at different times. Forty more wait, and one reserves."""
+    for _ in range(4):
+        pool.run(job(queue=queue, gpu=1, limit="1h"))
+        pool.wait("14m")
+    pool.submit(*[job(queue=queue, gpu=1, limit="1h")] * 40)
+    assert len(pool.reserving) == 1
+
+
+@pytest.mark.parametrize(("adas", "bobs"), [("t", "t"), ("t.x", "t.y")])
+@pytest.mark.parametrize("gpus", [4, 8])
+def test_reserved_quota_passes_to_the_first_job_in_the_order_and_not_to_the_next(adas, bobs, gpus):
+    pool = Timeline(node(gpu=gpus), t={"max": {"gpu": 4}})
+    behind_a_backlog(pool, adas)
+    gang = pool.submit(job(queue=bobs, owner="bob", gpu=4, limit="1h"))
+    pool.wait("4m")
+    assert list(pool.reserving) == [gang]
+    pool.wait("1h")
+    assert pool.running == {gang}
+
+
+def test_a_job_that_has_its_own_queues_quota_is_first_for_the_parents():
+    pool = Timeline(node(gpu=8), t={"max": {"gpu": 4}}, t_y={"max": {"gpu": 4}})
+    first = pool.run(job(queue="t.y", owner="bob", gpu=1, limit="2m"))
+    for minutes in (10, 25, 40):
+        pool.run(job(queue="t.x", gpu=1, limit=f"{minutes}m"))
+    pool.submit(*[job(queue="t.x", gpu=1, limit="1h")] * 40)
+    gang = pool.submit(job(queue="t.y", owner="bob", gpu=4, limit="1h"))
+    assert pool.reserving[gang].queue == "root.t.y"
+    pool.end(first)
+    assert {number: record.queue for number, record in pool.reserving.items()} == {gang: "root.t"}
+    pool.wait("1h")
+    assert pool.running == {gang}
+
+
+def test_no_job_behind_starts_in_the_quota_that_a_reservation_has_just_left():
+    pool = Timeline(node(gpu=8), t={"max": {"gpu": 4}})
+    _, second, *_ = pool.submit(job(queue="t", gpu=4, limit="1h"), *[job(queue="t", gpu=1)] * 5)
+    gang = pool.submit(job(queue="t", owner="bob", gpu=4))
+    pool.wait("1h")
+    assert (pool.running, list(pool.reserving)) == ({second}, [gang])
+
+
 def test_placeholders_are_counted_as_room_comes_free():
     pool = Timeline(node(gpu=4))
     small = pool.run(*[job(gpu=1)] * 4)

@@ -15,7 +15,7 @@ from muster.scheduler.placement.gpu_variants import Variant
 from muster.scheduler.policy.bookings import NONE_CLOSED
 from muster.scheduler.policy.quota import Bound
 from muster.scheduler.steps.preemption import borrowing_reservations_in_tree, possible_victims
-from muster.scheduler.steps.reservation import Reserver, Scope, scopes_awaited, scopes_in, scopes_of
+from muster.scheduler.steps.reservation import Reserver, Scope, scopes_awaited, scopes_in, scopes_taken
 from muster.scheduler.steps.victims import Victims
 
 _NONE = frozenset[int]()
@@ -104,8 +104,7 @@ class Futility:
     ) -> bool:
         state, small = self._state, self._small
         state.set_ignored(ignored)
-        rivals = (reservation for key, reservation in state.reservations.items() if key not in ignored)
-        taken = set(awaited_scopes).union(*map(scopes_of, rivals))
+        taken = scopes_taken(state, ignored).union(awaited_scopes)
         able = (pair.low for pair in corners if not state.quota.exceeded(small, pair.low.usage))
         if any(taken.isdisjoint(scopes_in(small, variant.device_groups)) for variant in able):
             return False

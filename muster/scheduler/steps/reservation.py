@@ -146,7 +146,22 @@ def scopes_awaited(state: PassState, request: Request, variants: Sequence[Varian
 
 
 def scopes_of(reservation: ActiveReservation) -> set[Scope]:
-    return {reservation.record.queue, *scopes_in(reservation.request, reservation.record.pools)}
+    record = reservation.record
+    return {record.queue} if record.queue else scopes_in(reservation.request, record.pools)
+
+
+def scopes_taken(state: PassState, ignored: Set[int] = frozenset()) -> set[Scope]:
+    """Those of all reservations but the ones of the `ignored` jobs."""
+    rivals = (reservation for key, reservation in state.reservations.items() if key not in ignored)
+    return set[Scope]().union(*map(scopes_of, rivals))
+
+
+def could_reserve_in(request: Request, scopes: Iterable[Scope]) -> bool:
+    """False if none of the scopes is of the request's queues or of its cluster."""
+    return any(
+        scope in lineage(request.queue) if isinstance(scope, str) else scope[0] == request.cluster
+        for scope in scopes
+    )
 
 
 def scopes_in(request: Request, device_groups: Iterable[DeviceGroup]) -> set[Scope]:
@@ -169,8 +184,7 @@ class Reserver:
         awaited_scopes: Set[Scope] = frozenset(),
     ) -> None:
         self._state, self._waiting, self._job, self._request = state, waiting, job, waiting.request
-        rivals = (reservation for key, reservation in state.reservations.items() if key not in outranks)
-        self._taken_scopes = set(awaited_scopes).union(*map(scopes_of, rivals))
+        self._taken_scopes = scopes_taken(state, outranks).union(awaited_scopes)
 
     def reserve(self, variants: Sequence[Variant], *, quota_only: bool = False) -> ActiveReservation | None:
         """Reserves nodes if the job is within quota and their scopes are free, or else tries quota."""
