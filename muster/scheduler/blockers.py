@@ -1,7 +1,7 @@
 """Builds the blockers of a waiting job: the reasons, with numbers, why it cannot start now."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import replace
 from functools import cache, partial
 
@@ -9,7 +9,7 @@ from muster.scheduler.active_reservation import ActiveReservation
 from muster.scheduler.model.node_capacity import DeviceGroup
 from muster.scheduler.model.snapshot import Job, Request
 from muster.scheduler.pass_state import PassState
-from muster.scheduler.placement.gangs import Placement, place
+from muster.scheduler.placement.gangs import place
 from muster.scheduler.placement.gpu_variants import Variant
 from muster.scheduler.placement.node_sets import NodeSet
 from muster.scheduler.policy.bookings import NONE_CLOSED
@@ -56,7 +56,7 @@ class BlockerFinder:
         # Cached by shape, since job classes that differ only in queue or owner lack the same room.
         self._room_blockers: dict[str, list[Blocker]] = {}
         self._reserved_for = cache(partial(_reserved_for, now=state.now))
-        self._placements: dict[str, Placement | None] = {}
+        self._fits_around: dict[tuple[str, frozenset[int]], bool] = {}
 
     def of(
         self, request: Request, job: Job, *, reserves: bool = False, for_class: bool = False
@@ -99,7 +99,7 @@ class BlockerFinder:
         request = _on_permitted_models(request, variants, state)
         variants = state.variants(request)
         if (shape := request.room_key) not in self._room_blockers:
-            self._placements[shape] = fits = place(node_set, variants, request.within)
+            fits = place(node_set, variants, request.within)
             self._room_blockers[shape] = [] if fits else self._lack_of_room(request, node_set)
         blockers += [*booked, *self._room_blockers[shape]]
         blockers += [
@@ -131,21 +131,18 @@ class BlockerFinder:
         state = self._state
         variants = state.variants(request)
         device_groups = {device_group for variant in variants for device_group in variant.device_groups}
-        fits = self._placements[request.room_key]
         bounds = (
             bound
             for variant in variants
             for bound in self._quota_with_reservations.exceeded(request, variant.usage)
         )
         limited = {bound.queue for bound in bounds if bound.reserved}
-        for reservation in state.reservations.values():
-            nodes = reservation.nodes_in(request.cluster)
-            if request.nodes:
-                nodes = nodes & set(request.nodes)
-            on_nodes = (nodes and reservation.variant.device_groups & device_groups) or (
-                fits and fits.nodes & nodes
-            )
-            if reservation.job.id != job_id and (on_nodes or not limited.isdisjoint(reservation.queues)):
+        others = {key: other for key, other in state.reservations.items() if key != job_id}
+        on_its_nodes = {key for key, other in others.items() if _nodes_open_to(request, other)}
+        in_the_way = {key for key in on_its_nodes if others[key].variant.device_groups & device_groups}
+        in_the_way |= self._taking_its_cpu_or_memory(request, on_its_nodes - in_the_way)
+        for key, reservation in others.items():
+            if key in in_the_way or not limited.isdisjoint(reservation.queues):
                 yield reservation
         claims = [
             reservation
@@ -156,6 +153,30 @@ class BlockerFinder:
         yield from [
             reservation for reservation in claims if reservation.variant.device_groups & device_groups
         ][:1]
+
+    def _taking_its_cpu_or_memory(self, request: Request, reserving: Set[int]) -> frozenset[int]:
+        """Those of these jobs that reserve a node with room for its tasks, unless it fits around them."""
+        if not reserving or self._room_blockers[request.room_key]:
+            return frozenset()
+        state = self._state
+        node_set, variants = state.node_set(request.cluster), state.variants(request)
+        needs = {need for variant in variants for _, need in variant.roles}
+        rivals = frozenset(
+            key
+            for key in reserving
+            for node in _nodes_open_to(request, state.reservations[key])
+            if node in node_set.free and any(map(node_set.free[node].fit, needs))
+        )
+        if rivals and (asked := (request.room_key, rivals)) not in self._fits_around:
+            state.set_ignored(frozenset(state.reservations) - rivals)
+            self._fits_around[asked] = place(node_set, variants, request.within) is not None
+            state.set_ignored(frozenset(state.reservations))
+        return frozenset() if not rivals or self._fits_around[request.room_key, rivals] else rivals
+
+
+def _nodes_open_to(request: Request, reservation: ActiveReservation) -> Set[str]:
+    nodes = reservation.nodes_in(request.cluster)
+    return nodes & set(request.nodes) if request.nodes else nodes
 
 
 def _on_permitted_models(request: Request, variants: Sequence[Variant], state: PassState) -> Request:

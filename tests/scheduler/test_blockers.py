@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from muster.scheduler import EmptyPool, plan
-from tests.scheduler.builders import job, node, nodes_with_free, quota_in_use, role, snapshot
+from tests.scheduler.builders import Timeline, job, node, nodes_with_free, quota_in_use, role, snapshot
 
 
 def blockers(state):
@@ -216,3 +216,13 @@ def test_what_will_pass_is_no_reason_to_refuse(state):
 def test_the_reason_for_a_drain_is_given(others):
     drained = replace(node(gpu=4, up=False), drain_reason="New fans.")
     assert blockers(snapshot([drained, *others], job(gpu=4)))[0].message.endswith(" (New fans).")
+
+
+@pytest.mark.parametrize(("spare_cpus", "is_named"), [(8, False), (2, True)])
+def test_a_reservation_of_cpus_is_named_only_if_the_job_does_not_fit_around_it(spare_cpus, is_named):
+    nodes = node("reserved", gpu=1, cpu=16), node("spare", gpu=4, cpu=spare_cpus)
+    pool = Timeline(*nodes, b={"max": {"gpu": 1}})
+    pool.run(job(cpu=9, limit="1h"), job(queue="b", gpu=1, cpu=1, on=["spare"], limit="2h"))
+    large, _ = pool.submit(job(cpu=16), job(queue="b", gpu=1, cpu=1, on=["spare"]))
+    blockers = pool.why(pool.submit(job(queue="b", gpu=1, cpu=4))).blockers
+    assert any(blocker.jobs == [large] for blocker in blockers) is is_named
