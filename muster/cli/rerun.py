@@ -104,6 +104,10 @@ def changes_for(spec: Mapping[str, Any], command: list[str] | None, options: Run
     if command or any(options.role_keys().values()):
         for name in _worker_roles(roles, framework_now):
             roles[name] = patched(roles[name], _role_changes(roles[name], command, options))
+    # As in `muster run`, a port is also for the task that runs the command.
+    if options.port and framework_now.runs_itself:
+        for name in roles.keys() & framework_now.companions:
+            roles[name]["ports"] = options.port
     # What a role sets would hide the job's new value.
     hidden = {"env": dict.fromkeys(changes.get("env") or ())} | (
         {"image": None} if "image" in changes else {}

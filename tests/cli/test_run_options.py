@@ -38,6 +38,20 @@ def test_a_rerun_keeps_replaces_or_drops_its_nodes():
     assert list(changed) == [["a", "b"], ["c", "d1", "d2"], None]
 
 
+@pytest.mark.parametrize(
+    ("framework", "roles", "with_port"),
+    [
+        ("ray", ["head", "worker"], {"head", "worker"}),
+        ("spark", ["driver", "executor"], {"driver", "executor"}),
+        ("mxnet", ["scheduler", "server", "worker"], {"worker"}),
+    ],
+)
+def test_a_port_goes_to_the_roles_that_get_it_in_run(framework, roles, with_port):
+    document = {"framework": framework, "roles": {name: {} for name in roles}, "command": ["python", "a.py"]}
+    new = rerun(document, port=["board"])
+    assert {name for name, role in new.roles.items() if "board" in (role.ports or ())} == with_port
+
+
 def test_a_new_command_replaces_that_of_each_worker():
     document = {"command": ["a"], "args": ["x"], "framework": "pytorch"}
     new = rerun(document | {"roles": {"master": {"command": "own"}, "worker": {}}}, ["b"])
