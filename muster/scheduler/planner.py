@@ -33,17 +33,17 @@ from muster.scheduler.steps.preemption import Eviction, could_preempt, find_clai
 from muster.scheduler.steps.refusals import Refusals
 from muster.scheduler.steps.renewal import LaterReservations
 from muster.scheduler.steps.renewal_order import renewal_order, with_positions
-from muster.scheduler.steps.reservation import (
-    Reserver,
+from muster.scheduler.steps.reservation import Reserver, find_reservation
+from muster.scheduler.steps.resizing import Resizer, only_shrinks, resume, resuming, wait_before_growing
+from muster.scheduler.steps.ruled_out import RuledOut
+from muster.scheduler.steps.scopes import (
     Scope,
     could_reserve_in,
-    find_reservation,
+    quota_to_clear,
     scopes_awaited,
     scopes_of,
     scopes_taken,
 )
-from muster.scheduler.steps.resizing import Resizer, only_shrinks, resume, resuming, wait_before_growing
-from muster.scheduler.steps.ruled_out import RuledOut
 from muster.scheduler.steps.victims import Victims
 
 # Choosing victims is the most expensive part of a pass. Jobs over this limit preempt in the next pass.
@@ -408,6 +408,7 @@ class _Pass:
         if not (found and found[0].placement):
             state.close_to(waiting.request, job)
             self._awaited_scopes |= scopes_awaited(state, waiting.request, variants)
+            self._awaited_scopes |= quota_to_clear(state, waiting.request, variants)
         if not found:
             return False
         reservation, outranked = found

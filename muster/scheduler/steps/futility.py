@@ -15,7 +15,17 @@ from muster.scheduler.placement.gpu_variants import Variant
 from muster.scheduler.policy.bookings import NONE_CLOSED
 from muster.scheduler.policy.quota import Bound
 from muster.scheduler.steps.preemption import borrowing_reservations_in_tree, possible_victims
-from muster.scheduler.steps.reservation import Reserver, Scope, scopes_awaited, scopes_in, scopes_taken
+from muster.scheduler.steps.reservation import Reserver
+from muster.scheduler.steps.scopes import (
+    QuotaToClear,
+    Scope,
+    could_reserve_quota,
+    queues_with_max,
+    scopes_awaited,
+    scopes_in,
+    scopes_taken,
+    too_much_reserved,
+)
 from muster.scheduler.steps.victims import Victims
 
 _NONE = frozenset[int]()
@@ -77,9 +87,14 @@ class Futility:
             for low, high in pairs
             if high in permitted and state.fits_when_vacant(self._small, low)
         ]
+        if not all(self._could_wait_to_clear(pair) <= awaited_scopes for pair in corners):
+            return False
         stalled = state.stalled_yielding_to(self._small)
         if not self._awaits_only(awaited_scopes, corners, self._outranked | stalled):
             return False
+        maxima = (queues_with_max(state, self._small, pair.low) for pair in corners)
+        if all(any(QuotaToClear(path) in awaited_scopes for path in paths) for paths in maxima):
+            return True
         if self._finds_no_scope(awaited_scopes, corners, self._outranked | stalled):
             return True
         return (
@@ -88,6 +103,14 @@ class Futility:
             and self._finds_no_scope(awaited_scopes, corners, _NONE)
             and self._takes_over_in_vain(awaited_scopes, corners, stalled)
         )
+
+    def _could_wait_to_clear(self, pair: _Corners) -> set[Scope]:
+        """All that `quota_to_clear` could give for any job of the range."""
+        least_short = self._state.quota.exceeded(self._small, pair.low.usage)
+        if not could_reserve_quota(least_short):
+            return set()
+        highest = len(least_short[0].queue) if least_short else 0
+        return too_much_reserved(bound for bound in pair.most_short if len(bound.queue) >= highest)
 
     def _awaits_only(
         self, awaited_scopes: Set[Scope], corners: Sequence[_Corners], ignored: Set[int]

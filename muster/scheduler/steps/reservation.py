@@ -13,7 +13,7 @@ from operator import attrgetter
 
 from muster.scheduler.active_reservation import ActiveReservation, Candidate
 from muster.scheduler.model.free_capacity import with_shares
-from muster.scheduler.model.node_capacity import NO_DEVICES, DeviceGroup
+from muster.scheduler.model.node_capacity import NO_DEVICES
 from muster.scheduler.model.snapshot import Job, Request, Reservation, Running, WaitingClass
 from muster.scheduler.pass_state import PassState
 from muster.scheduler.placement.gangs import Placement, place, place_on
@@ -22,15 +22,13 @@ from muster.scheduler.placement.node_sets import NodeSet
 from muster.scheduler.policy.occupancy import first_accepted
 from muster.scheduler.policy.quota import Bound, UsageTotals
 from muster.scheduler.steps.around_bookings import reserve_in_a_gap
+from muster.scheduler.steps.scopes import QuotaToClear, Scope, queues_with_max, scopes_in, scopes_taken
 from muster.scheduler.steps.victim_search import FreedPlacement, VictimSearch
 from muster.specs.quantities import CPU, GPU, MEMORY, WHOLE, Resources
 from muster.specs.queue_paths import lineage
 
 # In choosing jobs to wait for, one with a time limit costs almost nothing beside one without.
 _COST_OF_A_LIMITED_JOB = 1e-6
-
-Scope = str | tuple[str, DeviceGroup]
-"""What only one job at a time may reserve in: a queue's max (its path), or a cluster's device group."""
 
 
 def reserve_nodes(
@@ -130,48 +128,6 @@ def _would_keep(state: PassState, candidate: Candidate, reservation: ActiveReser
     return not (same_queue and state.is_challenged(candidate, unlike=reservation.candidate))
 
 
-def scopes_awaited(state: PassState, request: Request, variants: Sequence[Variant]) -> set[Scope]:
-    """For a job that waits only for a device group's scope: the other scopes that it will need with it."""
-    able = [
-        variant
-        for variant in variants
-        if not state.quota.exceeded(request, variant.usage) and state.fits_when_vacant(request, variant)
-    ]
-    scopes: set[Scope] = set(
-        next(filter(None, (_queues_with_max(state, request, variant) for variant in able)), ())
-    )
-    if able and all(len(variant.device_groups) > 1 for variant in able):
-        scopes |= scopes_in(request, able[0].device_groups)
-    return scopes
-
-
-def scopes_of(reservation: ActiveReservation) -> set[Scope]:
-    record = reservation.record
-    return {record.queue} if record.queue else scopes_in(reservation.request, record.pools)
-
-
-def scopes_taken(state: PassState, ignored: Set[int] = frozenset()) -> set[Scope]:
-    """Those of all reservations but the ones of the `ignored` jobs."""
-    rivals = (reservation for key, reservation in state.reservations.items() if key not in ignored)
-    return set[Scope]().union(*map(scopes_of, rivals))
-
-
-def could_reserve_in(request: Request, scopes: Iterable[Scope]) -> bool:
-    """False if none of the scopes is of the request's queues or of its cluster."""
-    return any(
-        scope in lineage(request.queue) if isinstance(scope, str) else scope[0] == request.cluster
-        for scope in scopes
-    )
-
-
-def scopes_in(request: Request, device_groups: Iterable[DeviceGroup]) -> set[Scope]:
-    return {(request.cluster, device_group) for device_group in device_groups}
-
-
-def _queues_with_max(state: PassState, request: Request, variant: Variant) -> set[str]:
-    return {bound.queue for bound in state.quota.bounds(request, variant.usage) if bound.kind == "queue_max"}
-
-
 class Reserver:
     """Makes one job's reservation. The caller must first ignore the reservations in `outranks`."""
 
@@ -192,7 +148,8 @@ class Reserver:
         state.close_to(request, self._job)
         lent = UsageTotals(state.backfilled_into(self._job))
         shortages = {variant: state.quota.exceeded(request, variant.usage, lent) for variant in variants}
-        in_quota = [variant for variant in variants if not shortages[variant]]
+        may_add = [variant for variant in variants if not self._is_held_back(variant)]
+        in_quota = [variant for variant in may_add if not shortages[variant]]
         in_free_scope = [
             variant
             for variant in in_quota
@@ -208,23 +165,26 @@ class Reserver:
             # A job that waits for user_max or max_jobs reserves nothing, so it blocks no other job.
             if any(bound.kind != "queue_max" for bound in shortages[variant]):
                 continue
-            wanted = [bound.queue for bound in shortages[variant][:1]]
+            wanted = [bound.queue for bound in shortages[variant][:1] if variant in may_add]
             # The job keeps quota that it has reserved while it waits for the next queue up, or for nodes.
             kept = (
                 [earlier.queue]
-                if earlier and earlier.queue in _queues_with_max(state, request, variant)
+                if earlier and earlier.queue in queues_with_max(state, request, variant)
                 else []
             )
-            queue = max(
-                wanted + kept, key=lambda path: (path not in self._taken_scopes, -len(path)), default=""
-            )
-            if not queue or queue in self._taken_scopes or not self._has_nodes(variant):
-                continue
-            if reservation := self._reserve_quota(
-                variant, queue, lent, due=quota_only and bool(in_free_scope)
-            ):
-                return reservation
+            free = [path for path in sorted({*wanted, *kept}, key=len) if path not in self._taken_scopes]
+            for queue in free if free and self._has_nodes(variant) else ():
+                if found := self._reserve_quota(variant, queue, lent, due=quota_only and bool(in_free_scope)):
+                    return found
         return None
+
+    def _is_held_back(self, variant: Variant) -> bool:
+        """Whether a job ahead waits for a max to clear, against which this job has reserved nothing yet."""
+        earlier = self._job.reservation
+        return any(
+            QuotaToClear(path) in self._taken_scopes and not (earlier and earlier.queue in lineage(path))
+            for path in queues_with_max(self._state, self._request, variant)
+        )
 
     def _has_nodes(self, variant: Variant) -> bool:
         """False if it needs room that is drained, booked or used outside Muster. It reserves nothing."""
@@ -276,8 +236,9 @@ class Reserver:
         ):
             return None
         ready_at, gone, oldest = state.now if due else None, UsageTotals(), None
+        # Quota that is all free is not charged. The job then waits for its turn, which that would put off.
         free_part = min(
-            (max(bound.left - bound.reserved, 0) / bound.need for bound in short(gone)), default=1
+            (max(bound.left - bound.reserved, 0) / bound.need for bound in short(gone)), default=0
         )
         for end, jobs in self._departures() if short(gone) and not due else ():
             for running in jobs:
