@@ -23,6 +23,7 @@ from muster.scheduler.policy.feasibility import (
     too_few_nodes,
     total_for,
 )
+from muster.scheduler.policy.guarantees import WaitingGang
 from muster.scheduler.policy.quota import Bound
 from muster.scheduler.time_blockers import BookingBlockers, budget_blockers
 from muster.specs.quantities import (
@@ -105,6 +106,9 @@ class BlockerFinder:
         blockers += [
             self._reserved_for(reservation) for reservation in self._reservations_in_the_way(request, job_id)
         ]
+        gangs = (state.guarantees.held_from(request, variant) for variant in variants)
+        if (gang := next(filter(None, gangs), None)) and not job_id:
+            blockers.append(_guarantee_held_for(gang, state.guarantees.covering(request.queue)[0]))
         # The snapshot may have listed fewer of the class's jobs than could start.
         return blockers or [Blocker(kind="behind", message="Waits its turn behind older jobs.")]
 
@@ -207,13 +211,22 @@ def _room_being_freed(claim: ActiveReservation) -> Blocker:
 def _reserved_for(reservation: ActiveReservation, now: float) -> Blocker:
     record, request = reservation.record, reservation.request
     what = f"Quota in {record.queue}" if record.queue else "Room"
-    largest = devices_first(request.ask)[:1]
-    needs = format_resources({resource: request.ask[resource] for resource in largest})
-    whose = f"job {reservation.job.id}, which needs {needs} in {request.queue}"
+    whose = f"job {reservation.job.id}, which needs {_main_need(request)} in {request.queue}"
     message = f"{what} is {'being freed' if record.claim else 'held'} for {whose}."
     if reservation.is_stalled(record.since, now):
         message += " That has no estimate, and gives way only to those who have had less."
     return Blocker(kind="reservation", message=message, queue=record.queue or None, jobs=[reservation.job.id])
+
+
+def _main_need(request: Request) -> str:
+    return format_resources({resource: request.ask[resource] for resource in devices_first(request.ask)[:1]})
+
+
+def _guarantee_held_for(gang: WaitingGang, queue: str) -> Blocker:
+    message = (
+        f"The guarantee of {queue} is held for job {gang.job.id}, which needs {_main_need(gang.request)}."
+    )
+    return Blocker(kind="reservation", message=message, queue=queue, jobs=[gang.job.id])
 
 
 def _short_of_quota(request: Request, bound: Bound) -> Blocker:

@@ -97,8 +97,13 @@ class PassState:
         return variants_of(request, self.snapshot.clusters[request.cluster])
 
     def permitted_variants(self, request: Request) -> list[Variant]:
-        """The variants that have budget left, and in which a `preemption: never` job blocks no guarantee."""
+        """The variants that have budget left, and take no guarantee that is held for another job.
+
+        In them, a `preemption: never` job blocks no guarantee either.
+        """
         variants = self.variants(request)
+        if self.guarantees.held_for:
+            variants = [variant for variant in variants if not self.guarantees.held_from(request, variant)]
         if self.budgets:
             variants = [variant for variant in variants if not self.budgets.exhausted(request, variant.usage)]
         if request.preemption != "never":

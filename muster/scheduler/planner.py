@@ -29,6 +29,7 @@ from muster.scheduler.steps.backfill import SearchKey, find_spare_room, find_sta
 from muster.scheduler.steps.booked_room import booked_room
 from muster.scheduler.steps.futility import Futility
 from muster.scheduler.steps.order import Order
+from muster.scheduler.steps.own_guarantee import GuaranteeHolds
 from muster.scheduler.steps.preemption import Eviction, could_preempt, find_claim, renew_claim
 from muster.scheduler.steps.refusals import Refusals
 from muster.scheduler.steps.renewal import LaterReservations
@@ -72,6 +73,7 @@ class _Pass:
         self._refused: list[tuple[WaitingClass, Job, frozenset[Scope]]] = []
         """In order, the jobs that could reserve no nodes, each with the scopes that those ahead await."""
         self._ruled_out = RuledOut(self._state)
+        self._holds = GuaranteeHolds(self._state)
         self._later = LaterReservations(self._state)
 
     def run(self) -> Plan:
@@ -126,7 +128,8 @@ class _Pass:
         state, awaited = self._state, self._awaited_scopes
         before = state.reservations.get(job.id)
         failed = self._take_turn(waiting, job)
-        if not failed or self._awaited_scopes != awaited:
+        holds = job.id not in self._done and self._holds.hold_for(waiting.request, job)
+        if not failed or holds or self._awaited_scopes != awaited:
             self._ruled_out.forget()
         if failed:
             self._ruled_out.extend(waiting, job, self._all_fail)
@@ -195,7 +198,7 @@ class _Pass:
                 full.add(waiting.id)
 
     def _all_fail(self, sizes: SizeRange, job: Job) -> bool:
-        if self._state.bookings.held_by(sizes.smallest):
+        if self._state.bookings.held_by(sizes.smallest) or self._holds.could_hold_for(sizes):
             return False
         futility = Futility(self._state, sizes, job)
         return (
@@ -303,6 +306,7 @@ class _Pass:
             self._try_reserve(waiting, job, apart)
         if not challenged and len(apart) == len(variants) and job.id in state.reservations:
             self._done.add(job.id)
+            self._holds.hold_for(waiting.request, job)
 
     def _take_turn(self, waiting: WaitingClass, job: Job) -> bool:
         """Tries to start the job, then to preempt, then to reserve. True if that surely changed nothing."""

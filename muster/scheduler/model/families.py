@@ -7,6 +7,7 @@ them is worked out once, and not for each class.
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from math import inf
 from operator import attrgetter, is_
 from typing import TypeVar
 
@@ -58,6 +59,10 @@ class SizeRange:
         interrupted = [job for waiting in self.classes for job in waiting.interrupted[:1]]
         any_job = next((waiting.jobs[0] for waiting in self.classes if waiting.jobs), None)
         return min(interrupted, key=attrgetter("id"), default=any_job)
+
+    @cached_property
+    def first_queued_at(self) -> float:
+        return min((job.queued_at for waiting in self.classes for job in waiting.jobs), default=inf)
 
     @cached_property
     def halves(self) -> tuple["SizeRange", "SizeRange"]:
