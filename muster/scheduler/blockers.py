@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cache, partial
 
 from muster.scheduler.active_reservation import ActiveReservation
+from muster.scheduler.held_guarantee import HeldGuarantee
 from muster.scheduler.model.node_capacity import DeviceGroup
 from muster.scheduler.model.snapshot import Job, Request
 from muster.scheduler.pass_state import PassState
@@ -23,8 +24,8 @@ from muster.scheduler.policy.feasibility import (
     too_few_nodes,
     total_for,
 )
-from muster.scheduler.policy.guarantees import WaitingGang
 from muster.scheduler.policy.quota import Bound
+from muster.scheduler.steps.own_guarantee import hold_over, not_held
 from muster.scheduler.time_blockers import BookingBlockers, budget_blockers
 from muster.specs.quantities import (
     GPU,
@@ -106,9 +107,10 @@ class BlockerFinder:
         blockers += [
             self._reserved_for(reservation) for reservation in self._reservations_in_the_way(request, job_id)
         ]
-        gangs = (state.guarantees.held_from(request, variant) for variant in variants)
-        if (gang := next(filter(None, gangs), None)) and not job_id:
-            blockers.append(_guarantee_held_for(gang, state.guarantees.covering(request.queue)[0]))
+        held = None if reserves else hold_over(state, request)
+        left = not_held(state, held, request, Job(0) if for_class else job, variants)
+        if held and len(left) < len(variants) and request.family not in held.families_ahead:
+            blockers.append(_guarantee_held(held))
         # The snapshot may have listed fewer of the class's jobs than could start.
         return blockers or [Blocker(kind="behind", message="Waits its turn behind older jobs.")]
 
@@ -222,11 +224,10 @@ def _main_need(request: Request) -> str:
     return format_resources({resource: request.ask[resource] for resource in devices_first(request.ask)[:1]})
 
 
-def _guarantee_held_for(gang: WaitingGang, queue: str) -> Blocker:
-    message = (
-        f"The guarantee of {queue} is held for job {gang.job.id}, which needs {_main_need(gang.request)}."
-    )
-    return Blocker(kind="reservation", message=message, queue=queue, jobs=[gang.job.id])
+def _guarantee_held(held: HeldGuarantee) -> Blocker:
+    whose = f"job {held.job.id}, which needs {_main_need(held.request)}"
+    message = f"The guarantee of {held.queue} is held for {whose}."
+    return Blocker(kind="reservation", message=message, queue=held.queue, jobs=[held.job.id])
 
 
 def _short_of_quota(request: Request, bound: Bound) -> Blocker:

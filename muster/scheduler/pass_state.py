@@ -11,6 +11,7 @@ from math import inf
 from typing import Literal
 
 from muster.scheduler.active_reservation import ActiveReservation, Candidate
+from muster.scheduler.held_guarantee import HeldGuarantee
 from muster.scheduler.model.families import SizeRange, families_of
 from muster.scheduler.model.free_capacity import free_capacity, vacant_capacity, with_shares
 from muster.scheduler.model.node_capacity import NO_DEVICES, Batch, NodeCapacity
@@ -82,6 +83,7 @@ class PassState:
         self.reservations: dict[int, ActiveReservation] = {}
         """By job id, those that can be lent or taken over. Claims are apart, and charged as if they ran."""
         self.claims: dict[int, ActiveReservation] = {}
+        self.held_guarantees: dict[str, HeldGuarantee] = {}
         self._ignored: Set[int] = frozenset()
         self._breaches_when_empty: dict[Variant, bool] = {}
         self._node_sets: dict[str, NodeSet] = {}
@@ -97,13 +99,8 @@ class PassState:
         return variants_of(request, self.snapshot.clusters[request.cluster])
 
     def permitted_variants(self, request: Request) -> list[Variant]:
-        """The variants that have budget left, and take no guarantee that is held for another job.
-
-        In them, a `preemption: never` job blocks no guarantee either.
-        """
+        """The variants that have budget left, and in which a `preemption: never` job blocks no guarantee."""
         variants = self.variants(request)
-        if self.guarantees.held_for:
-            variants = [variant for variant in variants if not self.guarantees.held_from(request, variant)]
         if self.budgets:
             variants = [variant for variant in variants if not self.budgets.exhausted(request, variant.usage)]
         if request.preemption != "never":

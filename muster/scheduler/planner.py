@@ -19,6 +19,7 @@ from operator import itemgetter
 
 from muster.scheduler.active_reservation import ActiveReservation, Candidate
 from muster.scheduler.decisions import EndedReservation, Plan, Start, start_on
+from muster.scheduler.held_guarantee import HeldGuarantee
 from muster.scheduler.model.families import SizeRange
 from muster.scheduler.model.snapshot import Job, Request, Running, Snapshot, WaitingClass
 from muster.scheduler.pass_state import PassState
@@ -29,7 +30,7 @@ from muster.scheduler.steps.backfill import SearchKey, find_spare_room, find_sta
 from muster.scheduler.steps.booked_room import booked_room
 from muster.scheduler.steps.futility import Futility
 from muster.scheduler.steps.order import Order
-from muster.scheduler.steps.own_guarantee import GuaranteeHolds
+from muster.scheduler.steps.own_guarantee import GuaranteeHolds, hold_over, not_held
 from muster.scheduler.steps.preemption import Eviction, could_preempt, find_claim, renew_claim
 from muster.scheduler.steps.refusals import Refusals
 from muster.scheduler.steps.renewal import LaterReservations
@@ -128,8 +129,9 @@ class _Pass:
         state, awaited = self._state, self._awaited_scopes
         before = state.reservations.get(job.id)
         failed = self._take_turn(waiting, job)
-        holds = job.id not in self._done and self._holds.hold_for(waiting.request, job)
-        if not failed or holds or self._awaited_scopes != awaited:
+        if job.id not in self._done:
+            self._hold_guarantee(waiting.request, job)
+        if not failed or self._awaited_scopes != awaited:
             self._ruled_out.forget()
         if failed:
             self._ruled_out.extend(waiting, job, self._all_fail)
@@ -162,6 +164,14 @@ class _Pass:
         self._awaited_scopes |= awaited
         self._ruled_out.forget()
         return freed
+
+    def _hold_guarantee(self, request: Request, job: Job) -> None:
+        if held := self._holds.hold_for(request, job):
+            self._awaited_scopes |= {held}
+
+    def _hold_ahead_of(self, request: Request) -> HeldGuarantee | None:
+        held = hold_over(self._state, request) if self._state.held_guarantees else None
+        return held if held and held in self._awaited_scopes else None
 
     def _enlarge_starts(self, resizer: Resizer) -> None:
         state = self._state
@@ -200,6 +210,10 @@ class _Pass:
     def _all_fail(self, sizes: SizeRange, job: Job) -> bool:
         if self._state.bookings.held_by(sizes.smallest) or self._holds.could_hold_for(sizes):
             return False
+        if held := self._hold_ahead_of(request := sizes.smallest):
+            state, variants = self._state, self._state.variants(request)
+            if len(not_held(state, held, request, Job(0), variants)) < len(variants):
+                return not not_held(state, held, request, job, variants)
         futility = Futility(self._state, sizes, job)
         return (
             futility.cannot_start()
@@ -306,7 +320,7 @@ class _Pass:
             self._try_reserve(waiting, job, apart)
         if not challenged and len(apart) == len(variants) and job.id in state.reservations:
             self._done.add(job.id)
-            self._holds.hold_for(waiting.request, job)
+            self._hold_guarantee(waiting.request, job)
 
     def _take_turn(self, waiting: WaitingClass, job: Job) -> bool:
         """Tries to start the job, then to preempt, then to reserve. True if that surely changed nothing."""
@@ -319,7 +333,10 @@ class _Pass:
         # Another part of its class may have failed since this job was put in the order.
         if refusals.could_not_reserve and refusals.span is not None and job.span >= refusals.span:
             return True
-        variants = state.permitted_variants(waiting.request)
+        request = waiting.request
+        variants = not_held(
+            state, self._hold_ahead_of(request), request, job, state.permitted_variants(request)
+        )
         if self._try_start(waiting, job, variants, refusals.tries):
             return False
         refusals.could_not_start(job)
@@ -412,7 +429,7 @@ class _Pass:
         if not (found and found[0].placement):
             state.close_to(waiting.request, job)
             self._awaited_scopes |= scopes_awaited(state, waiting.request, variants)
-            self._awaited_scopes |= quota_to_clear(state, waiting.request, variants)
+            self._awaited_scopes |= quota_to_clear(state, waiting.request, job, variants)
         if not found:
             return False
         reservation, outranked = found

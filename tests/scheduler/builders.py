@@ -277,3 +277,12 @@ class Timeline:
 
     def kinds(self, number):
         return [blocker.kind for blocker in self.why(number).blockers]
+
+
+class PromptTimeline(Timeline):
+    """Its victims stop at once."""
+
+    def step(self):
+        super().step()
+        if self.stopping:
+            self.stop_victims()

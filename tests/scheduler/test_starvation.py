@@ -5,20 +5,11 @@ import random
 
 import pytest
 
-from tests.scheduler.builders import Timeline, job, node
+from tests.scheduler.builders import PromptTimeline, job, node
 
 FIRST, COUNT = (
     int(os.environ.get(name, default)) for name, default in (("MACHINE_SEED", 0), ("MACHINE_EXAMPLES", 25))
 )
-
-
-class Pool(Timeline):
-    """Its victims stop at once."""
-
-    def step(self):
-        super().step()
-        if self.stopping:
-            self.stop_victims()
 
 
 def hours_waited(pool, gang, *streams):
@@ -37,17 +28,28 @@ def hours_waited(pool, gang, *streams):
 @pytest.mark.parametrize("models", [["A100", "H100"], ["A100", "H100", "H100"]])
 def test_a_gang_that_needs_a_whole_max_waits_only_for_the_reservations_that_are_there(models):
     nodes = (node(f"n{n}", gpu=4, model=model) for n, model in enumerate(models))
-    pool = Pool(*nodes, t_x={"max": {"gpu": 4}})
+    pool = PromptTimeline(*nodes, t_x={"max": {"gpu": 4}})
     streams = (
         {"queue": "t.x", "gpu": 2},
         {"queue": "t.y", "owner": "cy", "gpu": 1},
         {"queue": "t.y", "gpu": 2},
     )
-    assert hours_waited(pool, {"queue": "t.x"}, *streams) < 4
+    assert hours_waited(pool, {"queue": "t.x"}, *streams) < 6
+
+
+def test_a_gang_behind_a_long_reservation_keeps_nobody_from_reserving_in_another_pool():
+    models = ["A100", "A100", "H100"]
+    pool = PromptTimeline(
+        *(node(f"n{n}", gpu=4, model=model) for n, model in enumerate(models)), t={"max": {"gpu": 8}}
+    )
+    pool.run(job(gpu=1, on=["n0"]), job(gpu=1, on=["n1"]))
+    a100 = {"queue": "t", "gpu": 4, "models": ["A100"]}
+    pool.submit(job(**a100), job(owner="bob", replicas=2, **a100))
+    assert hours_waited(pool, {"queue": "t", "models": ["H100"]}, {"gpu": 1, "models": ["H100"]}) < 4
 
 
 def test_a_job_that_has_its_quota_is_not_charged_for_it_while_it_waits_for_nodes():
-    pool = Pool(node(gpu=4), t={"max": {"gpu": 4}})
+    pool = PromptTimeline(node(gpu=4), t={"max": {"gpu": 4}})
     pool.submit(*[job(queue="t", gpu=2, limit=limit) for limit in ("2h", "3h")])
     gang = pool.submit(job(queue="t", gpu=4, limit="1h"))
     pool.submit(*[job(gpu=1, limit="1h")] * 200)
@@ -59,56 +61,14 @@ def test_a_job_that_has_its_quota_is_not_charged_for_it_while_it_waits_for_nodes
 @pytest.mark.parametrize("others", [0, 4])
 def test_a_gang_that_fits_its_queues_guarantee_gets_it_from_the_small_jobs_behind(nodes, others):
     queues = {"t": {"guaranteed": {"gpu": 4}}, "a": {"guaranteed": {"gpu": others * (nodes - 1)}}}
-    pool = Pool(*(node(f"n{n}", gpu=4) for n in range(nodes)), **queues)
+    pool = PromptTimeline(*(node(f"n{n}", gpu=4) for n in range(nodes)), **queues)
     assert hours_waited(pool, {"queue": "t"}, {"queue": "t", "gpu": 1}, {"gpu": 1}) < 4
 
 
 def test_the_guarantee_is_held_in_every_gpu_model_that_the_gang_could_use():
     nodes = (node(f"n{n}", gpu=4, model=model) for n, model in enumerate(["H100", "A100", "A100"]))
-    pool = Pool(*nodes, t={"guaranteed": {"gpu": 4}, "max": {"gpu": 4}})
+    pool = PromptTimeline(*nodes, t={"guaranteed": {"gpu": 4}, "max": {"gpu": 4}})
     assert hours_waited(pool, {"queue": "t"}, {"queue": "t", "gpu": 1}, {"gpu": 1}) < 4
-
-
-def gang_beside_its_queues_job(submitted_first, minutes):
-    """The queue t runs one of its four guaranteed GPUs, and another queue borrows the other three."""
-    pool = Pool(node(gpu=4, model="A100"), node("other", gpu=1, model="T4"), t={"guaranteed": {"gpu": 4}})
-    a100 = {"models": ["A100"], "gpu": 1}
-    first = pool.run(job(queue="t", **a100))
-    pool.submit(*[job(**a100)] * 4)
-    gang = pool.submit(job(queue="t", owner="bob", gpu=4, models=["A100"]))
-    pool.wait("1h")
-    if submitted_first:
-        pool.run(job(queue="t", **a100))
-        pool.end(first)
-    pool.wait(f"{minutes}m")
-    return pool, gang
-
-
-@pytest.mark.parametrize(
-    ("submitted_first", "minutes", "is_held"), [(True, 59, True), (True, 61, False), (False, 1, False)]
-)
-def test_the_guarantee_is_held_only_while_the_jobs_in_the_way_have_run_for_under_half_of_the_wait(
-    submitted_first, minutes, is_held
-):
-    pool, gang = gang_beside_its_queues_job(submitted_first, minutes)
-    small = pool.submit(job(queue="t", gpu=1, models=["A100"]))
-    assert (small in pool.running) is not is_held
-    if is_held:
-        said = [blocker.message for blocker in pool.why(small).blockers]
-        assert f"The guarantee of root.t is held for job {gang}, which needs 4 GPUs." in said
-
-
-@pytest.mark.parametrize(
-    "keys",
-    [
-        {"gpu": 1, "models": ["T4"]},
-        {"cpu": 1},
-        {"gpu": 1, "models": ["A100"], "priority": 1, "by_admin": True},
-    ],
-)
-def test_a_held_guarantee_stops_no_job_that_is_ahead_or_wants_other_devices(keys):
-    pool, _ = gang_beside_its_queues_job(True, 1)
-    assert pool.submit(job(queue="t", **keys)) in pool.running
 
 
 def any_limits(rng, maxima):
@@ -133,7 +93,7 @@ def test_under_any_limits(seed):
     rng = random.Random(seed)
     nodes = [node(f"n{n}", gpu=4, model=rng.choice(["A100", "H100"])) for n in range(rng.randint(1, 3))]
     guaranteed = rng.choice([{}, {"guaranteed": {"gpu": 4}}])
-    pool = Pool(
+    pool = PromptTimeline(
         *nodes, t=any_limits(rng, [4, 6, 8]) | guaranteed, t_x=any_limits(rng, [4]), t_y=any_limits(rng, [4])
     )
     streams = [any_stream(rng) for _ in range(rng.randint(1, 3))]

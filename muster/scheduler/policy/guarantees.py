@@ -2,12 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
-from typing import NamedTuple
 
-from muster.scheduler.model.node_capacity import DeviceGroup, Share
-from muster.scheduler.model.snapshot import Job, Request, Running, Snapshot
+from muster.scheduler.model.node_capacity import Share
+from muster.scheduler.model.snapshot import Request, Running, Snapshot
 from muster.scheduler.placement.gangs import Placement
-from muster.scheduler.placement.gpu_variants import Variant
 from muster.scheduler.placement.node_sets import NodeSet
 from muster.scheduler.policy.occupancy import CARDS_ONLY, CPU_AND_MEMORY, Change, Counted, Occupancy, leaving
 from muster.scheduler.policy.quota import UsageTotals
@@ -26,13 +24,6 @@ def guaranteed_amounts(queues: Mapping[str, QueueSettings]) -> dict[str, Resourc
     }
 
 
-class WaitingGang(NamedTuple):
-    request: Request
-    job: Job
-    device_groups: Set[DeviceGroup]
-    """All that it could use."""
-
-
 class Guarantees:
     def __init__(self, snapshot: Snapshot, used: UsageTotals, stopping: Iterable[Running]) -> None:
         """`used` is the usage of all running jobs, of which some are `stopping`."""
@@ -44,8 +35,6 @@ class Guarantees:
         relevant = snapshot.running if self._amounts else ()
         self._kept_on_nodes = Occupancy(snapshot.clusters, (job for job in relevant if job.stop_at is None))
         self._covering: dict[str, list[str]] = {}
-        self.held_for: dict[str, WaitingGang] = {}
-        """By queue, the waiting gang for which what is left of its guarantee is held in this pass."""
 
     def keep(self, request: Request, usage: Resources, shares: Sequence[Share], sign: int = 1) -> None:
         """Adds (sign 1) or removes (sign -1) a job's resources in what counts against guarantees."""
@@ -62,6 +51,10 @@ class Guarantees:
             self._covering[queue] = [path for path in lineage(queue) if path in self._amounts]
         return self._covering[queue]
 
+    def nearest(self, queue: str) -> str:
+        """The first of `covering`, or "" if there is none."""
+        return next(iter(self.covering(queue)), "")
+
     def fill(self, path: str) -> float:
         """The fraction of the queue's guarantee that is in use, for its fullest resource."""
         return max(self.kept.amount(path, resource) / amount for resource, amount in self.of(path).items())
@@ -76,17 +69,6 @@ class Guarantees:
                     return False
                 uses_one = uses_one or need > 0
         return uses_one
-
-    def fits_alone(self, path: str, usage: Resources) -> bool:
-        """Whether `usage` would be within the queue's guarantee if the queue ran nothing else."""
-        return self.within([path], usage, gone=self.kept)
-
-    def held_from(self, request: Request, variant: Variant) -> WaitingGang | None:
-        """The gang for which the request's nearest guarantee is held, if both want the same devices."""
-        gang = self.held_for.get(next(iter(self.covering(request.queue)), ""))
-        if not gang or request.family == gang.request.family or request.cluster != gang.request.cluster:
-            return None
-        return None if variant.device_groups.isdisjoint(gang.device_groups) else gang
 
     def exceeded(self, path: str, usage: Resources, gone: UsageTotals | None = None) -> bool:
         """Whether the queue would be over its guarantee with `usage` added and the `gone` jobs removed."""
@@ -189,7 +171,7 @@ class Guarantees:
         )
 
     def narrower_node_sets(self, node_set: NodeSet, request: Request) -> Iterator[NodeSet]:
-        nearest = next(iter(self.covering(request.queue)), request.queue)
+        nearest = self.nearest(request.queue) or request.queue
         return self._kept_on_nodes.narrower_node_sets(node_set, request, nearest)
 
     def _left(self, path: str, resource: str, taken: UsageTotals | None) -> int:

@@ -44,7 +44,7 @@ class Futility:
     """The tests for the jobs of `sizes` that are no shorter than `job`, and have no rights of their own."""
 
     def __init__(self, state: PassState, sizes: SizeRange, job: Job) -> None:
-        self._state, self._job = state, job
+        self._state, self._job, self._sizes = state, job, sizes
         self._small, self._large = sizes.smallest, sizes.largest
         self._variants = state.permitted_variants(self._small)
         self._by_outranked = state.variants_by_outranked(self._small, job, self._variants)
@@ -110,7 +110,8 @@ class Futility:
         if not could_reserve_quota(least_short):
             return set()
         highest = len(least_short[0].queue) if least_short else 0
-        return too_much_reserved(bound for bound in pair.most_short if len(bound.queue) >= highest)
+        bounds = (bound for bound in pair.most_short if len(bound.queue) >= highest)
+        return too_much_reserved(self._state, bounds, self._sizes.first_queued_at)
 
     def _awaits_only(
         self, awaited_scopes: Set[Scope], corners: Sequence[_Corners], ignored: Set[int]

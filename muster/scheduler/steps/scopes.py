@@ -4,8 +4,9 @@ from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
 
 from muster.scheduler.active_reservation import ActiveReservation
+from muster.scheduler.held_guarantee import HeldGuarantee
 from muster.scheduler.model.node_capacity import DeviceGroup
-from muster.scheduler.model.snapshot import Request
+from muster.scheduler.model.snapshot import Job, Request
 from muster.scheduler.pass_state import PassState
 from muster.scheduler.placement.gpu_variants import Variant
 from muster.scheduler.policy.bookings import NONE_CLOSED
@@ -23,11 +24,11 @@ class QuotaToClear:
     queue: str
 
 
-Scope = str | tuple[str, DeviceGroup] | QuotaToClear
-"""A queue's max (its path), or a cluster's device group. A `QuotaToClear` is only ever awaited."""
+Scope = str | tuple[str, DeviceGroup] | QuotaToClear | HeldGuarantee
+"""A queue's max (its path), or a cluster's device group. The other two are only ever awaited."""
 
 
-def quota_to_clear(state: PassState, request: Request, variants: Sequence[Variant]) -> set[Scope]:
+def quota_to_clear(state: PassState, request: Request, job: Job, variants: Sequence[Variant]) -> set[Scope]:
     state.set_ignored(frozenset())
     closed = state.closed
     state.set_closed(NONE_CLOSED)
@@ -35,7 +36,9 @@ def quota_to_clear(state: PassState, request: Request, variants: Sequence[Varian
     for variant in variants:
         short = state.quota.exceeded(request, variant.usage)
         if short and could_reserve_quota(short) and state.fits_when_vacant(request, variant, closed):
-            scopes |= too_much_reserved(bound for bound in short if bound.queue == short[0].queue)
+            scopes |= too_much_reserved(
+                state, [bound for bound in short if bound.queue == short[0].queue], job.queued_at
+            )
     return scopes
 
 
@@ -43,12 +46,21 @@ def could_reserve_quota(short: Sequence[Bound]) -> bool:
     return all(bound.kind == "queue_max" and bound.need <= bound.limit for bound in short)
 
 
-def too_much_reserved(bounds: Iterable[Bound]) -> set[Scope]:
-    return {
-        QuotaToClear(bound.queue)
+def too_much_reserved(state: PassState, bounds: Iterable[Bound], queued_at: float) -> set[Scope]:
+    """A max counts only while its reservations are younger than half of the job's wait.
+
+    So one that lasts long does not keep the queue's other jobs from reserving.
+    """
+    queues = {
+        bound.queue
         for bound in bounds
         if bound.kind == "queue_max" and bound.reserved and bound.reserved + bound.need > bound.limit
     }
+    half_way = (queued_at + state.now) / 2
+    for reservation in state.reservations.values() if queues else ():
+        if reservation.record.since <= half_way:
+            queues.difference_update(reservation.queues)
+    return set(map(QuotaToClear, queues))
 
 
 def scopes_awaited(state: PassState, request: Request, variants: Sequence[Variant]) -> set[Scope]:
