@@ -107,7 +107,8 @@ class BlockerFinder:
         blockers += [
             self._reserved_for(reservation) for reservation in self._reservations_in_the_way(request, job_id)
         ]
-        held = None if reserves else hold_over(state, request)
+        has_nodes = job_id in state.reservations and state.reservations[job_id].placement
+        held = None if has_nodes else hold_over(state, request)
         left = not_held(state, held, request, Job(0) if for_class else job, variants)
         if held and len(left) < len(variants) and request.family not in held.families_ahead:
             blockers.append(_guarantee_held(held))

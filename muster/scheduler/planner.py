@@ -87,7 +87,7 @@ class _Pass:
         self._renew_reservations(renewable)
         self._give_turns()
         resizer = Resizer(self._state, (start.waiting for start in self._starts))
-        self._enlarge_starts(resizer)
+        self._starts = [resizer.enlarge(start) for start in self._starts]
         self._start_jobs_without_budget()
         return self._build_plan(reserving, paused, resizer.could_grow())
 
@@ -172,15 +172,6 @@ class _Pass:
     def _hold_ahead_of(self, request: Request) -> HeldGuarantee | None:
         held = hold_over(self._state, request) if self._state.held_guarantees else None
         return held if held and held in self._awaited_scopes else None
-
-    def _enlarge_starts(self, resizer: Resizer) -> None:
-        state = self._state
-        for at, start in enumerate(self._starts):
-            if placement := resizer.larger_start(start.running):
-                self._starts[at] = larger = start_on(state, start.waiting, start.running.job, placement)
-                state.take(start.running, -1)
-                state.take(larger.running, 1)
-                state.running[start.job] = larger.running
 
     def _start_jobs_without_budget(self) -> None:
         state, full = self._state, set[int]()
@@ -351,9 +342,13 @@ class _Pass:
         return True
 
     def _take_turn_while_reserving(self, waiting: WaitingClass, job: Job) -> None:
-        state = self._state
+        state, request = self._state, waiting.request
+        has_only_quota = job.id in state.reservations and not state.reservations[job.id].placement
+        held = self._hold_ahead_of(request) if has_only_quota else None
+        if held and not not_held(state, held, request, job, state.variants(request)):
+            return
         previous = state.remove_reservation(job.id)
-        variants = state.permitted_variants(waiting.request)
+        variants = not_held(state, held, request, job, state.permitted_variants(request))
         claimed = previous and previous.record.claim
         if self._try_start(waiting, job, variants) or (
             not claimed and self._try_claim(waiting, job, variants)

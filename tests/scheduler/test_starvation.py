@@ -65,6 +65,11 @@ def test_a_gang_that_fits_its_queues_guarantee_gets_it_from_the_small_jobs_behin
     assert hours_waited(pool, {"queue": "t"}, {"queue": "t", "gpu": 1}, {"gpu": 1}) < 4
 
 
+def test_the_guarantee_is_held_from_jobs_that_have_reserved_their_own_queues_max():
+    pool = PromptTimeline(node(gpu=4), t={"guaranteed": {"gpu": 4}}, t_x={"max": {"gpu": 4}})
+    assert hours_waited(pool, {"queue": "t.y"}, {"queue": "t.x", "gpu": 1}, {"gpu": 1}) < 4
+
+
 def test_the_guarantee_is_held_in_every_gpu_model_that_the_gang_could_use():
     nodes = (node(f"n{n}", gpu=4, model=model) for n, model in enumerate(["H100", "A100", "A100"]))
     pool = PromptTimeline(*nodes, t={"guaranteed": {"gpu": 4}, "max": {"gpu": 4}})
