@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache, partial
 
 from muster.scheduler.active_reservation import ActiveReservation
-from muster.scheduler.held_guarantee import HeldGuarantee
+from muster.scheduler.held_guarantee import HeldGuarantee, not_held
 from muster.scheduler.model.node_capacity import DeviceGroup
 from muster.scheduler.model.snapshot import Job, Request
 from muster.scheduler.pass_state import PassState
@@ -25,7 +25,6 @@ from muster.scheduler.policy.feasibility import (
     total_for,
 )
 from muster.scheduler.policy.quota import Bound
-from muster.scheduler.steps.own_guarantee import hold_over, not_held
 from muster.scheduler.time_blockers import BookingBlockers, budget_blockers
 from muster.specs.quantities import (
     GPU,
@@ -108,8 +107,8 @@ class BlockerFinder:
             self._reserved_for(reservation) for reservation in self._reservations_in_the_way(request, job_id)
         ]
         has_nodes = job_id in state.reservations and state.reservations[job_id].placement
-        held = None if has_nodes else hold_over(state, request)
-        left = not_held(state, held, request, Job(0) if for_class else job, variants)
+        held = None if has_nodes else state.hold_over(request)
+        left = not_held(held, request, Job(0) if for_class else job, variants)
         if held and len(left) < len(variants) and request.family not in held.families_ahead:
             blockers.append(_guarantee_held(held))
         # The snapshot may have listed fewer of the class's jobs than could start.

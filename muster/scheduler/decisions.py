@@ -121,3 +121,12 @@ def start_on(
     return Start(
         Running(started, request, shares, placement.variant.usage, state.now, hosts=hosts), members, waiting
     )
+
+
+def move_start(state: PassState, start: Start, placement: Placement) -> Start:
+    """Gives a start of this pass another placement, and charges that in place of its own."""
+    moved = start_on(state, start.waiting, start.running.job, placement)
+    state.take(start.running, -1)
+    state.take(moved.running, 1)
+    state.running[start.job] = moved.running
+    return moved

@@ -1,6 +1,6 @@
 """A queue's guarantee that a pass holds for one waiting gang, and the jobs that it keeps waiting."""
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from math import inf
 
@@ -17,14 +17,20 @@ class HeldGuarantee:
     job: Job
     device_groups: Set[DeviceGroup]
     """All that the gang could use."""
-    ready_at: float
-    """When the jobs in its way will have left. Infinite if one has no time limit."""
+    ready_in: float
+    """The seconds until the jobs in its way will have left. Infinite if one has no time limit."""
     families_ahead: Set[str]
 
-    def stops(self, request: Request, job: Job, variant: Variant, now: float) -> bool:
+    def stops(self, request: Request, job: Job, variant: Variant) -> bool:
         """For a job behind the gang, with the same nearest guarantee. A short one is backfilled."""
         if request.cluster != self.request.cluster or self.device_groups.isdisjoint(variant.device_groups):
             return False
-        if self.ready_at == inf:
+        if self.ready_in == inf:
             return job.time_limit is None or job.time_limit > SHORT_JOB
-        return now + job.span > self.ready_at
+        return job.span > self.ready_in
+
+
+def not_held(
+    held: HeldGuarantee | None, request: Request, job: Job, variants: Sequence[Variant]
+) -> Sequence[Variant]:
+    return [variant for variant in variants if not held.stops(request, job, variant)] if held else variants

@@ -114,6 +114,11 @@ class PassState:
                 self._breaches_when_empty[variant] = bool(self.empty_pool.breach_on_nodes(request, variant))
         return [variant for variant in variants if not self._breaches_when_empty[variant]]
 
+    def hold_over(self, request: Request) -> HeldGuarantee | None:
+        """The hold on the request's nearest guarantee, unless the request has booked room."""
+        held = self.held_guarantees and self.held_guarantees.get(self.guarantees.nearest(request.queue))
+        return held if held and not self.bookings.held_by(request) else None
+
     def permits(self, request: Request, placement: Placement) -> bool:
         """The check of `permitted_variants` for one placement, since occupancy depends on the nodes."""
         if not self.non_preemptible.guards_devices_from(request):

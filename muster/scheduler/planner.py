@@ -18,8 +18,8 @@ from functools import partial
 from operator import itemgetter
 
 from muster.scheduler.active_reservation import ActiveReservation, Candidate
-from muster.scheduler.decisions import EndedReservation, Plan, Start, start_on
-from muster.scheduler.held_guarantee import HeldGuarantee
+from muster.scheduler.decisions import EndedReservation, Plan, Start, move_start, start_on
+from muster.scheduler.held_guarantee import HeldGuarantee, not_held
 from muster.scheduler.model.families import SizeRange
 from muster.scheduler.model.snapshot import Job, Request, Running, Snapshot, WaitingClass
 from muster.scheduler.pass_state import PassState
@@ -30,7 +30,7 @@ from muster.scheduler.steps.backfill import SearchKey, find_spare_room, find_sta
 from muster.scheduler.steps.booked_room import booked_room
 from muster.scheduler.steps.futility import Futility
 from muster.scheduler.steps.order import Order
-from muster.scheduler.steps.own_guarantee import GuaranteeHolds, hold_over, not_held
+from muster.scheduler.steps.own_guarantee import GuaranteeHolds
 from muster.scheduler.steps.preemption import Eviction, could_preempt, find_claim, renew_claim
 from muster.scheduler.steps.refusals import Refusals
 from muster.scheduler.steps.renewal import LaterReservations
@@ -87,7 +87,9 @@ class _Pass:
         self._renew_reservations(renewable)
         self._give_turns()
         resizer = Resizer(self._state, (start.waiting for start in self._starts))
-        self._starts = [resizer.enlarge(start) for start in self._starts]
+        for at, start in enumerate(self._starts):
+            if placement := resizer.larger_start(start.running):
+                self._starts[at] = move_start(self._state, start, placement)
         self._start_jobs_without_budget()
         return self._build_plan(reserving, paused, resizer.could_grow())
 
@@ -170,7 +172,7 @@ class _Pass:
             self._awaited_scopes |= {held}
 
     def _hold_ahead_of(self, request: Request) -> HeldGuarantee | None:
-        held = hold_over(self._state, request) if self._state.held_guarantees else None
+        held = self._state.hold_over(request)
         return held if held and held in self._awaited_scopes else None
 
     def _start_jobs_without_budget(self) -> None:
@@ -202,9 +204,9 @@ class _Pass:
         if self._state.bookings.held_by(sizes.smallest) or self._holds.could_hold_for(sizes):
             return False
         if held := self._hold_ahead_of(request := sizes.smallest):
-            state, variants = self._state, self._state.variants(request)
-            if len(not_held(state, held, request, Job(0), variants)) < len(variants):
-                return not not_held(state, held, request, job, variants)
+            variants = self._state.variants(request)
+            if len(not_held(held, request, Job(0), variants)) < len(variants):
+                return not not_held(held, request, job, variants)
         futility = Futility(self._state, sizes, job)
         return (
             futility.cannot_start()
@@ -325,9 +327,7 @@ class _Pass:
         if refusals.could_not_reserve and refusals.span is not None and job.span >= refusals.span:
             return True
         request = waiting.request
-        variants = not_held(
-            state, self._hold_ahead_of(request), request, job, state.permitted_variants(request)
-        )
+        variants = not_held(self._hold_ahead_of(request), request, job, state.permitted_variants(request))
         if self._try_start(waiting, job, variants, refusals.tries):
             return False
         refusals.could_not_start(job)
@@ -345,10 +345,10 @@ class _Pass:
         state, request = self._state, waiting.request
         has_only_quota = job.id in state.reservations and not state.reservations[job.id].placement
         held = self._hold_ahead_of(request) if has_only_quota else None
-        if held and not not_held(state, held, request, job, state.variants(request)):
+        if held and not not_held(held, request, job, state.variants(request)):
             return
         previous = state.remove_reservation(job.id)
-        variants = not_held(state, held, request, job, state.permitted_variants(request))
+        variants = not_held(held, request, job, state.permitted_variants(request))
         claimed = previous and previous.record.claim
         if self._try_start(waiting, job, variants) or (
             not claimed and self._try_claim(waiting, job, variants)

@@ -6,10 +6,10 @@ from dataclasses import replace
 from math import inf
 
 from muster.scheduler.active_reservation import SHORT_JOB
+from muster.scheduler.held_guarantee import not_held
 from muster.scheduler.model.snapshot import Job, Request, Role
 from muster.scheduler.pass_state import PassState
 from muster.scheduler.steps.backfill import find_spare_room, find_start_option
-from muster.scheduler.steps.own_guarantee import hold_over, not_held
 from muster.specs.durations import format_duration, typeable_limit
 from muster.specs.quantities import GPU, MEMORY, MIB, WHOLE, devices_first, format_amount
 
@@ -55,7 +55,7 @@ class _Suggestions:
 
     def _starts(self, request: Request, job: Job | None = None) -> bool:
         state, job = self._state, job or self._job
-        variants = not_held(state, hold_over(state, request), request, job, state.permitted_variants(request))
+        variants = not_held(state.hold_over(request), request, job, state.permitted_variants(request))
         if find_start_option(state, request, job, variants, set()):
             return True
         return bool(
@@ -65,7 +65,8 @@ class _Suggestions:
     def _longest_limit(self) -> float | None:
         state, job = self._state, self._job
         ready = [reservation.record.ready_at for reservation in state.reservations.values()]
-        ready += (None if held.ready_at == inf else held.ready_at for held in state.held_guarantees.values())
+        waits = (held.ready_in for held in state.held_guarantees.values())
+        ready += (None if wait == inf else state.now + wait for wait in waits)
         ready += (booking.start for booking in state.bookings.by_cluster.get(self._request.cluster, ()))
         windows = {SHORT_JOB if at is None else typeable_limit(at - state.now - job.grace) for at in ready}
         limits = sorted((limit for limit in windows if limit > 0), reverse=True)

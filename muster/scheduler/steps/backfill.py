@@ -3,13 +3,13 @@
 from collections.abc import Sequence, Set
 from typing import NamedTuple
 
+from muster.scheduler.held_guarantee import not_held
 from muster.scheduler.model.snapshot import Job, Request
 from muster.scheduler.pass_state import PassState
 from muster.scheduler.placement.gangs import Placement
 from muster.scheduler.placement.gpu_variants import Variant
 from muster.scheduler.policy.bookings import Closed
 from muster.scheduler.steps.booked_room import booked_room, others_reservations
-from muster.scheduler.steps.own_guarantee import hold_over, not_held
 
 SearchKey = tuple[frozenset[int], Closed, tuple[Variant, ...]]
 """Identifies one search: the ignored reservations, the closed bookings, and the variants offered."""
@@ -68,7 +68,7 @@ def find_start_option(
 def find_spare_room(state: PassState, request: Request, job: Job) -> StartOption | None:
     """For an `anytime` job without budget: room that is free or lent, once all others have had a turn."""
     state.close_to(request, job, lent=True)
-    variants = not_held(state, hold_over(state, request), request, job, state.variants(request))
+    variants = not_held(state.hold_over(request), request, job, state.variants(request))
     for lenders in dict.fromkeys([frozenset[int](), state.lenders(request, job)]):
         state.set_ignored(lenders)
         if placement := state.find_placement(request, job, variants):

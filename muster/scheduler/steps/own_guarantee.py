@@ -24,18 +24,6 @@ from muster.scheduler.policy.quota import UsageTotals
 from muster.specs.queue_paths import lineage
 
 
-def hold_over(state: PassState, request: Request) -> HeldGuarantee | None:
-    """The hold on the request's nearest guarantee, unless the request has booked room."""
-    held = state.held_guarantees.get(state.guarantees.nearest(request.queue))
-    return held if held and not state.bookings.held_by(request) else None
-
-
-def not_held(
-    state: PassState, held: HeldGuarantee | None, request: Request, job: Job, variants: Sequence[Variant]
-) -> Sequence[Variant]:
-    return [one for one in variants if not held.stops(request, job, one, state.now)] if held else variants
-
-
 class GuaranteeHolds:
     def __init__(self, state: PassState) -> None:
         self._state = state
@@ -51,8 +39,8 @@ class GuaranteeHolds:
         ahead.add(request.family)
         if job.reserves_after > state.now or not (leaving := self._in_the_way(request, job, request)):
             return None
-        ready_at = max(running.gone_by(state.now) for running in leaving)
-        held = HeldGuarantee(queue, request, job, self._groups_of(request), ready_at, frozenset(ahead))
+        ready_in = max(running.gone_by(state.now) for running in leaving) - state.now
+        held = HeldGuarantee(queue, request, job, self._groups_of(request), ready_in, frozenset(ahead))
         state.held_guarantees[queue] = held
         return held
 

@@ -6,7 +6,6 @@ from functools import cached_property
 from math import ceil
 
 from muster.scheduler.active_reservation import Candidate
-from muster.scheduler.decisions import Start, start_on
 from muster.scheduler.model.snapshot import Job, Request, Running, WaitingClass
 from muster.scheduler.pass_state import PassState
 from muster.scheduler.placement.gangs import Placement, place
@@ -117,18 +116,7 @@ class Resizer:
         state.take(running, 1)
         return best
 
-    def enlarge(self, start: Start) -> Start:
-        """The start at the largest size that there is room for, which it takes."""
-        if not (placement := self._larger_start(start.running)):
-            return start
-        state = self._state
-        larger = start_on(state, start.waiting, start.running.job, placement)
-        state.take(start.running, -1)
-        state.take(larger.running, 1)
-        state.running[start.job] = larger.running
-        return larger
-
-    def _larger_start(self, running: Running) -> Placement | None:
+    def larger_start(self, running: Running) -> Placement | None:
         """For a job that this pass starts."""
         if not (role := running.request.elastic) or self._is_wanted(running, self._left_waiting):
             return None
