@@ -79,6 +79,16 @@ def jobs(draw):
 
 
 class CheckedTimeline(Timeline):
+    overbooked = frozenset()
+    """The claims that are older than a booking, which may have taken their room."""
+
+    def claims(self):
+        return {(number, record.since) for number, record in self.reserving.items() if record.claim}
+
+    def book(self, *times, **keys):
+        self.overbooked |= self.claims()
+        return super().book(*times, **keys)
+
     def step(self):
         before = self.state
         check_plan(before, super().step())
@@ -86,7 +96,7 @@ class CheckedTimeline(Timeline):
 
     def quiet_down(self):
         """With nothing new, evictions stop, and every job that caused one gets to run."""
-        preemptors = {number for number, reservation in self.reserving.items() if reservation.claim}
+        preemptors = {number for number, _ in self.claims() - self.overbooked}
         ran = set()
         for _ in range(4 * self.count + 4):
             self.stop_victims()
