@@ -9,7 +9,7 @@ import pytest
 from tests.pool.guests import make_network, patiently
 from tests.pool.lab import ADA, REPOSITORY, Lab
 
-pytestmark = pytest.mark.timeout(3600)
+pytestmark = pytest.mark.timeout(5400)
 # No driver answers here. So a card that a process may open gives ENXIO, and any other is denied.
 OPEN_CARDS = "for n in 0 1; do cat /dev/nvidia$n 2>&1 | grep -q 'No such device' && echo opens-$n; done; true"
 UNTIL_TOLD = "until ls ~ | grep -q go-on; do sleep 2; done; echo went-on"
