@@ -69,9 +69,7 @@ class ActiveReservation:
         ready_at = self.record.ready_at
         if request.preemption == "anytime":
             return ready_at is None or ready_at > now
-        if ready_at is None:
-            return job.time_limit is not None and job.time_limit <= SHORT_JOB
-        return now + job.span <= ready_at
+        return ends_in_time(job, ready_at, now)
 
     def is_stalled(self, waiting_since: float, now: float) -> bool:
         """Whether one job without a time limit has been in its way for over half of its wait.
@@ -82,3 +80,10 @@ class ActiveReservation:
         """
         oldest = self.oldest_unlimited
         return oldest is not None and now - oldest.placed_at > oldest.placed_at - waiting_since
+
+
+def ends_in_time(job: Job, ready_at: float | None, now: float) -> bool:
+    """Whether its time limit lets the job be backfilled into room that is needed at `ready_at`."""
+    if ready_at is None:
+        return job.time_limit is not None and job.time_limit <= SHORT_JOB
+    return now + job.span <= ready_at

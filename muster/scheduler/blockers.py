@@ -136,7 +136,7 @@ class BlockerFinder:
     def _reservations_in_the_way(self, request: Request, job_id: int | None) -> Iterator[ActiveReservation]:
         state = self._state
         variants = state.variants(request)
-        device_groups = {device_group for variant in variants for device_group in variant.device_groups}
+        device_groups = state.device_groups(request)
         bounds = (
             bound
             for variant in variants

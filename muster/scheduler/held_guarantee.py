@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
-from math import inf
 
-from muster.scheduler.active_reservation import SHORT_JOB
+from muster.scheduler.active_reservation import ends_in_time
 from muster.scheduler.model.node_capacity import DeviceGroup
 from muster.scheduler.model.snapshot import Job, Request
 from muster.scheduler.placement.gpu_variants import Variant
@@ -17,17 +16,17 @@ class HeldGuarantee:
     job: Job
     device_groups: Set[DeviceGroup]
     """All that the gang could use."""
-    ready_in: float
-    """The seconds until the jobs in its way will have left. Infinite if one has no time limit."""
+    now: float
+    ready_at: float | None
+    """When the jobs in its way will have left. None if one has no time limit."""
     families_ahead: Set[str]
+    """Those that had a turn before the gang. No blocker names the hold to them."""
 
     def stops(self, request: Request, job: Job, variant: Variant) -> bool:
         """For a job behind the gang, with the same nearest guarantee. A short one is backfilled."""
         if request.cluster != self.request.cluster or self.device_groups.isdisjoint(variant.device_groups):
             return False
-        if self.ready_in == inf:
-            return job.time_limit is None or job.time_limit > SHORT_JOB
-        return job.span > self.ready_in
+        return not ends_in_time(job, self.ready_at, self.now)
 
 
 def not_held(

@@ -14,7 +14,7 @@ from muster.scheduler.active_reservation import ActiveReservation, Candidate
 from muster.scheduler.held_guarantee import HeldGuarantee
 from muster.scheduler.model.families import SizeRange, families_of
 from muster.scheduler.model.free_capacity import free_capacity, vacant_capacity, with_shares
-from muster.scheduler.model.node_capacity import NO_DEVICES, Batch, NodeCapacity
+from muster.scheduler.model.node_capacity import NO_DEVICES, Batch, DeviceGroup, NodeCapacity
 from muster.scheduler.model.snapshot import Job, Request, Running, Snapshot
 from muster.scheduler.model.task_mix import mix_of
 from muster.scheduler.placement.fragmentation import Scorer
@@ -97,6 +97,10 @@ class PassState:
     def variants(self, request: Request) -> list[Variant]:
         """The request's choices of GPU models."""
         return variants_of(request, self.snapshot.clusters[request.cluster])
+
+    def device_groups(self, request: Request) -> set[DeviceGroup]:
+        """All that the request could use, in any of its variants."""
+        return {group for variant in self.variants(request) for group in variant.device_groups}
 
     def permitted_variants(self, request: Request) -> list[Variant]:
         """The variants that have budget left, and in which a `preemption: never` job blocks no guarantee."""

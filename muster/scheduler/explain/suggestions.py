@@ -3,7 +3,6 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from math import inf
 
 from muster.scheduler.active_reservation import SHORT_JOB
 from muster.scheduler.held_guarantee import not_held
@@ -65,8 +64,7 @@ class _Suggestions:
     def _longest_limit(self) -> float | None:
         state, job = self._state, self._job
         ready = [reservation.record.ready_at for reservation in state.reservations.values()]
-        waits = (held.ready_in for held in state.held_guarantees.values())
-        ready += (None if wait == inf else state.now + wait for wait in waits)
+        ready += (held.ready_at for held in state.held_guarantees.values())
         ready += (booking.start for booking in state.bookings.by_cluster.get(self._request.cluster, ()))
         windows = {SHORT_JOB if at is None else typeable_limit(at - state.now - job.grace) for at in ready}
         limits = sorted((limit for limit in windows if limit > 0), reverse=True)

@@ -224,9 +224,7 @@ def _rivals(
     state: PassState, order: Order, request: Request
 ) -> Iterator[tuple[Sequence[WaitingClass], _Keys]]:
     """The classes that want the same devices, with the keys by which the order compares the two."""
-    device_groups = {
-        device_group for variant in state.variants(request) for device_group in variant.device_groups
-    }
+    device_groups = state.device_groups(request)
 
     def keys_against(other: Request) -> _Keys | None:
         if other.cluster != request.cluster or not any(

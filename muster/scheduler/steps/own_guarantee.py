@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
 from functools import cache, cached_property
 from itertools import islice
+from math import inf
 from operator import attrgetter
 
 from muster.scheduler.active_reservation import Candidate
@@ -39,26 +40,27 @@ class GuaranteeHolds:
         ahead.add(request.family)
         if job.reserves_after > state.now or not (leaving := self._in_the_way(request, job, request)):
             return None
-        ready_in = max(running.gone_by(state.now) for running in leaving) - state.now
-        held = HeldGuarantee(queue, request, job, self._groups_of(request), ready_in, frozenset(ahead))
+        end = max(running.gone_by(state.now) for running in leaving)
+        groups, ready_at = state.device_groups(request), end if end < inf else None
+        held = HeldGuarantee(queue, request, job, groups, state.now, ready_at, frozenset(ahead))
         state.held_guarantees[queue] = held
         return held
 
     def could_hold_for(self, sizes: SizeRange) -> bool:
         """False if no job of the range would get a hold."""
-        if not self._has_guarantee_left(sizes.smallest):
+        if not self._is_unheld_and_unfilled(sizes.smallest):
             return False
         strongest = Job(0, time_limit=0, grace=0, queued_at=sizes.first_queued_at)
         return self._in_the_way(sizes.smallest, strongest, sizes.largest) is not None
 
-    def _has_guarantee_left(self, request: Request) -> bool:
+    def _is_unheld_and_unfilled(self, request: Request) -> bool:
         state, queue = self._state, self._state.guarantees.nearest(request.queue)
         return bool(queue) and queue not in state.held_guarantees and state.guarantees.fill(queue) < 1
 
     def _in_the_way(self, request: Request, job: Job, largest: Request) -> list[Running] | None:
         """The queue's newest jobs, without which the job would be within the guarantee, and could start."""
         state, guarantees = self._state, self._state.guarantees
-        if not self._has_guarantee_left(request) or state.snapshot.clusters[request.cluster].outage:
+        if not self._is_unheld_and_unfilled(request) or state.snapshot.clusters[request.cluster].outage:
             return None
         queue, permitted = guarantees.nearest(request.queue), state.permitted_variants(request)
         for variant, most in zip(state.variants(request), state.variants(largest), strict=True):
@@ -81,11 +83,11 @@ class GuaranteeHolds:
         return is_over or any(bound.need > bound.left for bound in bounds)
 
     def _newer(self, queue: str, request: Request, job: Job) -> Iterator[Running]:
-        """The jobs that have run for under half of the wait, and whose like the hold would stop.
+        """The jobs that have run for under half of the wait, on devices that the gang could use.
 
         So a hold ends before the wait has doubled. And if all jobs end, in time none is too old.
         """
-        state, groups = self._state, self._groups_of(request)
+        state, groups = self._state, self._state.device_groups(request)
         unlisted = (
             islice(state.running.values(), self._listed, None) if self._listed < len(state.running) else ()
         )
@@ -98,9 +100,6 @@ class GuaranteeHolds:
             is_here = running.stop_at is None and running.request.cluster == request.cluster
             if is_here and not groups.isdisjoint(self._groups_used_by(running)):
                 yield running
-
-    def _groups_of(self, request: Request) -> Set[DeviceGroup]:
-        return {group for variant in self._state.variants(request) for group in variant.device_groups}
 
     def _groups_used_by(self, running: Running) -> Set[DeviceGroup]:
         nodes = self._state.snapshot.clusters[running.request.cluster].by_name

@@ -83,7 +83,7 @@ def possible_victims(
         groups += [group for group in in_queue if group.sample.request.priority < request.priority]
     if not _has_guarantee_left(state, request, variants):
         return groups or None
-    nearest, over = guarantees.covering(request.queue)[0], cache(guarantees.occupies_more_than_it_uses)
+    nearest, over = guarantees.nearest(request.queue), cache(guarantees.occupies_more_than_it_uses)
     outside = [group for group in victims.preemptible if nearest not in lineage(group.sample.request.queue)]
     groups += [
         group
